@@ -1,0 +1,79 @@
+"""Small array helpers that every floor shares."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Bool, PyTree
+
+T = TypeVar("T")
+
+
+def is_concrete(*trees: PyTree) -> bool:
+    """Whether the values can be read now, so that bad ones can raise."""
+    return not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """`value` as floats: a NumPy array of unrounded values, or a JAX array if it is traced.
+
+    float32 stays float32. Integers, booleans and lists become float64, which `to_device`
+    later lowers to JAX's default.
+    """
+    if not is_concrete(value):
+        array = jnp.asarray(value)
+        if jnp.iscomplexobj(array):
+            raise TypeError(f"{name} must be real, but it is complex.")
+        floating = jnp.issubdtype(array.dtype, jnp.floating)
+        return array.astype(jnp.promote_types(array.dtype, jnp.float32) if floating else float)
+    array = np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else np.asarray(value)
+    if array.dtype.kind in "OUS":
+        return _from_objects(array, value, name)
+    if array.dtype.kind in "cmM":
+        raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}.")
+    narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
+    return array.astype(np.float32 if narrow else np.float64, copy=False)
+
+
+def _from_objects(array: np.ndarray, source: Any, name: str) -> np.ndarray:
+    """Numbers from a table of mixed types, with None and pandas' NA as NaN."""
+    numbers = np.empty(array.shape)
+    cells = np.asarray(source, dtype=object)
+    for index, cell in np.ndenumerate(cells):
+        if cell is None or type(cell).__name__ == "NAType":
+            numbers[index] = np.nan
+        elif hasattr(cell, "__float__") and not isinstance(cell, str | bytes):
+            numbers[index] = float(cell)
+        else:
+            where = name
+            if array.ndim == 2:
+                labels = getattr(source, "columns", range(array.shape[1]))
+                where = f"column {labels[index[1]]!r} of {name}"
+            elif getattr(source, "name", None):
+                where = f"column {source.name!r} of {name}"
+            row = f" in row {index[0]}" if index else ""
+            raise TypeError(f"{where} holds {cell!r}{row}, not a number. Drop it or convert it.")
+    return numbers
+
+
+def to_device(value: Any, name: str) -> Array:
+    """`value` as a JAX array of floats, in the widest dtype that it and JAX both have."""
+    return jnp.asarray(as_numbers(value, name))
+
+
+def select(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
+    """`jnp.where` over two pytrees of one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A product at full precision, where NVIDIA cards would default to TF32."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def safe_divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or zero with zero derivatives where the denominator is zero."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
