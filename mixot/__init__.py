@@ -1,7 +1,29 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
-from mixot import domains
+from mixot import domains, kernels, rkhs
+from mixot._fit import fit
+from mixot._replicate import replicate
 from mixot.measure import MixingMeasure
-from mixot.status import ConvergenceWarning
+from mixot.methods import MLE, MMD, Method, Moments
+from mixot.mixture import Mixture
+from mixot.result import Fit
+from mixot.status import ConvergenceWarning, Status
 
-__all__ = ["ConvergenceWarning", "MixingMeasure", "domains"]
+__all__ = [
+    "MLE",
+    "MMD",
+    "ConvergenceWarning",
+    "Fit",
+    "Method",
+    "MixingMeasure",
+    "Mixture",
+    "Moments",
+    "Status",
+    "domains",
+    "fit",
+    "kernels",
+    "replicate",
+    "rkhs",
+    "transport",
+    "wasserstein",
+]

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,3 +78,34 @@ def safe_divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or zero with zero derivatives where the denominator is zero."""
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """`tree` with every floating array in `dtype`."""
+    return jax.tree.map(lambda a: jnp.asarray(a, dtype) if eqx.is_inexact_array(a) else a, tree)
+
+
+def frozen(tree: T) -> T:
+    """`tree` with no derivatives. Leaves that are not arrays pass through."""
+    return jax.tree.map(lambda a: jax.lax.stop_gradient(a) if eqx.is_array(a) else a, tree)
+
+
+def with_derivatives_of(value: Array, smooth: Array) -> Array:
+    """`value`, differentiated as if it were `smooth`."""
+    return frozen(value) + (smooth - frozen(smooth))
+
+
+def eps(array: Array) -> float:
+    """The relative rounding error of the array's dtype."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def weighted_quantile_rows(weights: Array, levels: Array) -> Array:
+    """The index at which the cumulative weight passes each level in [0, 1).
+
+    An index with zero weight is never returned, and repeating a row equals weighting it.
+    """
+    cumulative = jnp.cumsum(weights)
+    targets = jnp.minimum(levels, 1 - eps(weights)) * cumulative[-1]
+    few = min(weights.size, levels.size) <= 32
+    return jnp.searchsorted(cumulative, targets, "right", method="compare_all" if few else "scan")

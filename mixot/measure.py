@@ -1,5 +1,6 @@
 """The mixing measure G = Σ p_j δ(θ_j)."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from mixot._arrays import as_numbers, is_concrete
-from mixot.domains import Domain
+from mixot.domains import Domain, Record
+from mixot.status import require
 
 # Wide enough for float32 sums and finite differences, too narrow for a forgotten atom.
 MASS_TOLERANCE = 2e-4
@@ -27,7 +29,7 @@ class MixingMeasure(eqx.Module):
     """
 
     weights: Float[Array, "*batch k"]
-    atoms: PyTree[Float[Array, "*batch k ..."]]
+    atoms: PyTree[Array]
     domain: Domain | None = eqx.field(static=True)
 
     def __init__(self, weights: Any, atoms: Any, domain: Domain | None = None):
@@ -59,11 +61,63 @@ class MixingMeasure(eqx.Module):
         """The number of atoms with positive weight."""
         return jnp.sum(self.weights > 0, axis=-1)
 
+    def __repr__(self) -> str:
+        if not all(isinstance(a, Array | np.ndarray) for a in jax.tree.leaves(self)):
+            return f"MixingMeasure(weights={self.weights}, atoms={self.atoms})"
+        if self.batch_shape or not is_concrete(self):
+            return f"MixingMeasure(k={self.k}, batch_shape={self.batch_shape})"
+        fields = self.atoms if isinstance(self.atoms, Mapping) else {"atoms": self.atoms}
+        if isinstance(self.domain, Record):
+            fields = {name: fields[name] for name in self.domain.names}
+        lines = ["MixingMeasure"]
+        for name, value in {"weights": self.weights, **fields}.items():
+            label = f"  {name:<11}"
+            style = {"float_kind": "{:9.5g}".format}
+            text = np.array2string(np.asarray(value), 100, prefix=label, formatter=style)  # pyright: ignore
+            lines.append(label + text)
+        return "\n".join(lines)
+
     def __getitem__(self, index: Any) -> "MixingMeasure":
         """Members of a batch."""
         members = np.arange(np.prod(self.batch_shape, dtype=int)).reshape(self.batch_shape)[index]
         depth = len(self.batch_shape)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:])[members], self)
+
+
+def assemble(weights: Array, atoms: PyTree[Array], domain: Domain | None) -> MixingMeasure:
+    """A measure from arrays that need no checks, or that mark a failure with NaN."""
+    measure = object.__new__(MixingMeasure)
+    for name, value in {"weights": weights, "atoms": atoms, "domain": domain}.items():
+        object.__setattr__(measure, name, value)
+    return measure
+
+
+def conform(measure: MixingMeasure, domain: Domain, name: str) -> tuple[MixingMeasure, Any]:
+    """`measure` as one on `domain`, and whether its traced atoms lie there."""
+    if not isinstance(measure, MixingMeasure):
+        raise TypeError(f"{name} must be a MixingMeasure, not {type(measure).__name__}.")
+    names = domain.names if isinstance(domain, Record) else ()
+    given = tuple(measure.atoms) if isinstance(measure.atoms, Mapping) else ()
+    if set(given) != set(names):
+        wanted, found = (f"a dict of {sorted(n)}" if n else "an array" for n in (names, given))
+        raise ValueError(f"The kernel's atoms are {wanted}, but those of {name} are {found}.")
+    values, valid = [], True
+    for label, part, value in zip(
+        names or ("atoms",), domain.parts, domain.split(measure.atoms), strict=True
+    ):
+        own = value.shape[measure.weights.ndim :]
+        if own != part.shape and not math.prod(own) == math.prod(part.shape) == 1:
+            raise ValueError(
+                f"The {label} of {name} has shape {value.shape}, but the kernel needs "
+                f"{measure.weights.shape + part.shape}."
+            )
+        shape = measure.weights.shape + part.shape
+        seen = np.asarray(value).reshape(shape) if is_concrete(value) else value.reshape(shape)
+        # NaN marks a failed member of a batch, and stays NaN in whatever follows.
+        holds = part.contains(seen) | (seen != seen)
+        valid &= require(holds, f"The {label} of {name} must be {part.requirement}.")
+        values.append(value.reshape(shape))
+    return assemble(measure.weights, domain.join(values), domain), valid
 
 
 def _check_shapes(weights: Array, atoms: PyTree[Array]) -> None:

@@ -1,0 +1,53 @@
+"""Measures of the data's scale that outliers cannot move.
+
+Each is differentiable in the values and the weights, and treats a repeated row as a weight.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mixot._arrays import frozen, matmul, safe_divide
+
+_CAUCHY_STEPS = 5
+_WINDOWS = 16
+# A standard normal's density at its quartiles, where its median gap between quantiles lies.
+_NORMAL_DENSITY = 0.3178
+
+
+def global_spread(x: Float[Array, "n d"], weights: Float[Array, "n #d"]) -> Float[Array, " d"]:
+    """A few steps from the mean and variance towards a Cauchy fit; 1 for a constant column.
+
+    `x` should be of order one at its largest, so that its squares cannot overflow.
+    """
+    x, weights = x.T, weights.T
+
+    def step(estimate: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        centre, variance = estimate
+        residual = x - centre[:, None]
+        kept = weights / (1 + residual**2 / variance[:, None])
+        moved = centre + (kept * residual).sum(1) / kept.sum(1)
+        squares = 2 * (kept * residual**2).sum(1)
+        return (moved, jnp.where(squares > 0, squares, 1)), None
+
+    centre = (weights * x).sum(1)
+    variance = (weights * (x - centre[:, None]) ** 2).sum(1)
+    start = centre, jnp.where(variance > 0, variance, 1)
+    return jnp.sqrt(jax.lax.scan(step, start, length=_CAUCHY_STEPS)[0][1])
+
+
+def local_spread(x: Float[Array, " n"], weights: Float[Array, " n"]) -> Float[Array, ""]:
+    """The median gap between smoothed quantiles, scaled to a normal's standard deviation.
+
+    The empty space between clusters falls in a few gaps, so this follows the width of the
+    clusters and not their distance apart.
+    """
+    order = jnp.argsort(frozen(x))
+    level = jnp.cumsum(weights[order])[:-1] * _WINDOWS
+    u = jnp.clip(level - jnp.arange(_WINDOWS, dtype=x.dtype)[:, None], 0, 1)
+    passed = u**3 * (10 - 15 * u + 6 * u**2)
+    gaps = matmul(passed[:-1] - passed[1:], jnp.diff(x[order]))
+    median, mean = jnp.median(gaps), gaps.mean()
+    mostly_tied = safe_divide(median, mean) < 1e-9
+    spread = jnp.where(mostly_tied, mean, median) * _WINDOWS * _NORMAL_DENSITY
+    return jnp.where(spread > 0, spread, 1)

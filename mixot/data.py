@@ -1,0 +1,81 @@
+"""Weighted rows, the one form in which estimators see data."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+T = TypeVar("T")
+Known = dict[str, Array]
+
+# The entry of `known` that marks the cells of x which are not missing.
+OBSERVED = "observed"
+
+
+class Rows(eqx.Module):
+    """Observations with their shares of the total weight and their known values.
+
+    The weights sum to one over a whole data set, so sums over blocks of rows add up to means.
+    A row of zero weight changes nothing.
+    """
+
+    x: Float[Array, "n ..."]
+    weights: Float[Array, " n"]
+    known: Known
+
+    @property
+    def size(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.x.size // self.size
+
+    @property
+    def cell_weights(self) -> Float[Array, "n d"]:
+        """Each cell's share of its column's observed weight."""
+        if OBSERVED not in self.known:
+            return self.weights[:, None]
+        weights = self.weights[:, None] * self.known[OBSERVED]
+        return weights / weights.sum(0)
+
+    def normalised(self) -> "Rows":
+        """The rows with frequencies turned into shares."""
+        return Rows(self.x, self.weights / self.weights.sum(), self.known)
+
+    def take(self, index: Array, weights: Array) -> "Rows":
+        return Rows(self.x[index], weights, {name: v[index] for name, v in self.known.items()})
+
+    def sum_over_blocks(self, function: Callable[["Rows"], T], width: int) -> T:
+        """Add `function(block)` over blocks, so that its work stays in the cache.
+
+        Args:
+            function: Returns weighted sums over the rows that it is given.
+            width: About how many numbers it holds for each row.
+        """
+        budget = 2**17 if jax.default_backend() == "cpu" else 2**26
+        count = -(-self.size // max(budget // width, 256))
+        if count == 1:
+            return function(self)
+        length = -(-self.size // count)
+
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def on_block(number: Array) -> T:
+            # The last block overlaps its neighbour, and the repeated rows get no weight.
+            start = jnp.minimum(number * length, self.size - length)
+            block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, length), self)
+            fresh = start + jnp.arange(length) >= number * length
+            return function(Rows(block.x, jnp.where(fresh, block.weights, 0), block.known))
+
+        def add(carry: tuple[T, T], number: Array) -> tuple[tuple[T, T], None]:
+            # Kahan's summation: float32 would otherwise blur the gradient over many blocks.
+            total, excess = carry
+            term = jax.tree.map(jnp.subtract, on_block(number), excess)
+            updated = jax.tree.map(jnp.add, total, term)
+            return (updated, jax.tree.map(lambda u, t, y: u - t - y, updated, total, term)), None
+
+        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(on_block, 0))
+        return jax.lax.scan(add, (zero, zero), jnp.arange(count))[0][0]

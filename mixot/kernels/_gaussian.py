@@ -1,0 +1,102 @@
+"""What the three normal kernels share."""
+
+import abc
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr
+from jaxtyping import Array, PRNGKeyArray
+
+from mixot._arrays import matmul
+from mixot.data import OBSERVED, Known
+from mixot.domains import Atom
+from mixot.kernels._base import Kernel, Scalar, Symmetry
+from mixot.rkhs import Gaussian
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+def saturate(z: Array) -> Array:
+    """Standard scores, capped so that their squares and derivatives stay finite."""
+    cap = float(jnp.finfo(z.dtype).max) ** 0.25
+    return jnp.where(abs(z) > cap, cap, z)
+
+
+def noise_variance(known: Known) -> Array | float:
+    return known["scale"] ** 2 if "scale" in known else 0.0
+
+
+def observed_only(cells: Array, known: Known) -> Array:
+    return jnp.where(known[OBSERVED], cells, 0) if OBSERVED in known else cells
+
+
+class GaussianKernel(Kernel):
+    """A kernel whose components are normal. `known["scale"]` holds standard errors."""
+
+    known_names = ("scale",)
+    marginalises = True
+
+    @abc.abstractmethod
+    def mean_and_variance(self, atom: Atom, known: Known) -> tuple[Array, Array]: ...
+
+    @property
+    def symmetry(self) -> Symmetry:
+        return "affine"
+
+    def known_conditions(self, known: dict[str, Any]) -> dict[str, Any]:
+        return {'known["scale"] must be zero or more': known["scale"] >= 0} if known else {}
+
+    def log_density(self, x: Array, atom: Atom, known: Known) -> Scalar:
+        mean, variance = self.mean_and_variance(atom, known)
+        z = saturate((x - mean) * jax.lax.rsqrt(variance))
+        return -0.5 * observed_only(z**2 + (jnp.log(variance) + LOG_2PI), known).sum()
+
+    def sample(self, key: PRNGKeyArray, atoms: Atom, labels: Array, known: Known) -> Array:
+        chosen = jax.tree.map(lambda leaf: leaf[labels], atoms)
+        mean, variance = jax.vmap(self.mean_and_variance)(chosen, known)
+        noise = jax.random.normal(key, mean.shape, mean.dtype)
+        return mean + jax.vmap(jnp.multiply)(jnp.sqrt(variance), noise)
+
+    def tails(self, x: Array, atom: Atom, known: Known) -> tuple[Scalar, Scalar]:
+        mean, variance = self.mean_and_variance(atom, known)
+        z = ((x - mean) * jax.lax.rsqrt(variance)).reshape(())
+        return ndtr(z), ndtr(-z)
+
+    def rkhs_mean(
+        self, rkhs: Gaussian, bandwidth: Array, x: Array, atom: Atom, known: Known
+    ) -> Scalar:
+        mean, variance = self.mean_and_variance(atom, known)
+        return rkhs.of_normal(*_marginal(mean - x, variance, known), bandwidth)
+
+    def rkhs_product(
+        self, rkhs: Gaussian, bandwidth: Array, atom: Atom, other: Atom, known: Known
+    ) -> Scalar:
+        mean, variance = self.mean_and_variance(atom, known)
+        other_mean, other_variance = self.mean_and_variance(other, known)
+        difference = _marginal(mean - other_mean, variance + other_variance, known)
+        return rkhs.of_normal(*difference, bandwidth)
+
+
+def _marginal(mean: Array, variance: Array, known: Known) -> tuple[Array, Array]:
+    """The law of a normal vector whose missing cells are set to zero."""
+    variance = observed_only(variance, known)
+    if variance.ndim == 2:
+        variance = observed_only(variance.T, known)
+    return observed_only(mean, known), variance
+
+
+def diagonal_em_statistics(
+    mean: Array, variance: Array, x: Array, known: Known, weights: Array
+) -> tuple[Array, Array]:
+    """Weighted sums of the first two moments of one atom's noiseless, centred rows.
+
+    With known errors or missing cells they are conditional moments, given what was seen.
+    """
+    residual = x - mean
+    if not known:
+        return matmul(weights, residual), matmul(weights, residual**2)
+    reliability = observed_only(variance / (variance + noise_variance(known)), known)
+    signal = reliability * residual
+    return matmul(weights, signal), matmul(weights, signal**2 + (1 - reliability) * variance)

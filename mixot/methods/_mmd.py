@@ -1,0 +1,97 @@
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mixot._arrays import as_numbers
+from mixot._spread import local_spread
+from mixot.data import Known, Rows
+from mixot.kernels import Kernel
+from mixot.measure import MixingMeasure
+from mixot.methods._base import Method
+from mixot.rkhs import Gaussian
+from mixot.status import require
+
+
+class MMD(Method):
+    """Minimum maximum mean discrepancy, which gross outliers barely move.
+
+    The loss is the survey's Σ p_i p_j K(θ_i, θ_j) - 2 Σ p_j J_n(θ_j): the squared MMD without
+    its term in the data alone. With `known`, each row meets its own mixture.
+
+    Args:
+        bandwidth: γ in the data's units: one number, or one for each column. The default is √d
+            times the width of the clusters in each column, or 2√d times a scale that the kernel
+            fixes.
+        rkhs: The reproducing kernel.
+    """
+
+    bandwidth: Array | None
+    rkhs: Gaussian
+
+    is_robust = True
+
+    def __init__(self, bandwidth: ArrayLike | None = None, *, rkhs: Gaussian | None = None):
+        self.bandwidth = None if bandwidth is None else as_numbers(bandwidth, "bandwidth")
+        if self.bandwidth is not None and self.bandwidth.size == 1:
+            self.bandwidth = self.bandwidth.reshape(())
+        self.rkhs = Gaussian() if rkhs is None else rkhs
+        self._validate_bandwidth()
+
+    def _validate_bandwidth(self) -> Any:
+        if self.bandwidth is None:
+            return True
+        holds = (self.bandwidth > 0) & (self.bandwidth < np.inf)
+        return require(holds, "bandwidth must be positive and finite.")
+
+    def validate(self, kernel: Kernel, rows: Rows, k: int) -> Any:
+        if self.bandwidth is not None and self.bandwidth.shape not in ((), (rows.columns,)):
+            raise ValueError(
+                f"bandwidth has shape {self.bandwidth.shape}, but x has {rows.columns} column(s)."
+            )
+        return self._validate_bandwidth()
+
+    def _with_bandwidth(self, bandwidth: Array) -> Self:
+        return eqx.tree_at(lambda m: m.bandwidth, self, bandwidth, is_leaf=lambda a: a is None)
+
+    def rescaled(self, shift: Array, scale: Array) -> Self:
+        return self if self.bandwidth is None else self._with_bandwidth(self.bandwidth / scale)
+
+    def calibrated(self, kernel: Kernel, rows: Rows, k: int) -> Self:
+        if self.bandwidth is not None:
+            return self
+        noise = None if "scale" in rows.known else kernel.noise_scale()
+        if noise is not None:
+            width = 2 * noise
+        else:
+            columns = rows.x.reshape(rows.size, -1)
+            weights = jnp.broadcast_to(rows.cell_weights, columns.shape)
+            width = jax.vmap(local_spread, 1)(columns, weights).reshape(rows.x.shape[1:])
+            # Counts are at least one apart, however many are tied.
+            width = jnp.hypot(width, 1) if kernel.discrete else width
+        return self._with_bandwidth(math.sqrt(rows.columns) * width)
+
+    def width(self, kernel: Kernel, rows: Rows, k: int) -> int:
+        return super().width(kernel, rows, k) * (32 if kernel.discrete else 1)
+
+    def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
+        rkhs, bandwidth, weights, atoms = self.rkhs, self.bandwidth, measure.weights, measure.atoms
+        assert bandwidth is not None
+
+        def between_atoms(known: Known) -> Float[Array, ""]:
+            def product(atom: Any, other: Any) -> Array:
+                return kernel.rkhs_product(rkhs, bandwidth, atom, other, known)
+
+            products = jax.vmap(jax.vmap(product, (None, 0)), (0, None))(atoms, atoms)
+            return jnp.sum(weights[:, None] * weights * products)
+
+        def with_data(atom: Any) -> Float[Array, ""]:
+            means = jax.vmap(lambda x, known: kernel.rkhs_mean(rkhs, bandwidth, x, atom, known))
+            return jnp.sum(rows.weights * means(rows.x, rows.known))
+
+        own = jax.vmap(between_atoms)(rows.known) if rows.known else between_atoms({})
+        return jnp.sum(rows.weights * own) - 2 * jnp.sum(weights * jax.vmap(with_data)(atoms))

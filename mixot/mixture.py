@@ -1,0 +1,234 @@
+"""The mixture distribution p_G(x) = Σ p_j f(x | θ_j)."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+
+from mixot._arrays import (
+    as_numbers,
+    cast,
+    frozen,
+    is_concrete,
+    matmul,
+    weighted_quantile_rows,
+    with_derivatives_of,
+)
+from mixot._density import density_ratio, log_mixture
+from mixot._intake import read_known
+from mixot.data import OBSERVED, Known
+from mixot.kernels import Kernel
+from mixot.measure import MixingMeasure, conform
+from mixot.status import require
+
+RowFunction = Callable[[Kernel, MixingMeasure, Array, Known], PyTree[Array]]
+
+
+class Mixture(eqx.Module):
+    """A kernel mixed over a measure.
+
+    Each method takes `known=`, as `fit` does. `x` may have any leading axes, and the batch axes
+    of the measure come before them in the result.
+
+    Args:
+        requires: The known values that every call must give.
+    """
+
+    kernel: Kernel
+    measure: MixingMeasure
+    requires: tuple[str, ...] = eqx.field(static=True)
+    row_shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, kernel: Kernel, measure: MixingMeasure, requires: tuple[str, ...] = ()):
+        if not isinstance(kernel, Kernel) or not isinstance(measure, MixingMeasure):
+            raise TypeError(
+                "Mixture takes a kernel such as kernels.Normal(), then a MixingMeasure."
+            )
+        depth = measure.weights.ndim
+        atom = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[depth:], a.dtype), measure.atoms)
+        self.row_shape = kernel.row_shape(kernel.columns_of(atom))
+        self.measure, _ = conform(measure, kernel.domain(self.row_shape), "the measure")
+        self.kernel = kernel
+        self.requires = requires
+
+    def log_prob(self, x: ArrayLike, known: Any = None) -> Array:
+        """log p_G(x), which is -inf outside the support. Missing cells are marginalised."""
+        return self._over_rows(_log_prob, x, known)
+
+    def responsibilities(self, x: ArrayLike, known: Any = None) -> Array:
+        """The probability that each row came from each atom, with k as the last axis."""
+        return self._over_rows(_responsibilities, x, known)
+
+    def posterior_mean(self, x: ArrayLike, known: Any = None) -> PyTree[Array]:
+        """E[θ | x] for each row, in the structure of the atoms."""
+        return self._over_rows(_posterior_mean, x, known)
+
+    def cdf(self, x: ArrayLike, known: Any = None) -> Array:
+        """P(X ≤ x), on the line."""
+        self._require_line("cdf")
+        return self._over_rows(_cdf, x, known)
+
+    def quantile(self, p: ArrayLike, known: Any = None) -> Array:
+        """The least x whose cdf is at least p, on the line."""
+        self._require_line("quantile")
+        levels = as_numbers(p, "p")
+        require((levels >= 0) & (levels <= 1), "p must be between 0 and 1.")
+        return self._over_rows(_quantile, levels, known)
+
+    def sample(self, key: PRNGKeyArray, n: int, known: Any = None) -> Array:
+        """n independent rows, as floats. Derivatives pass through the atoms, not the weights."""
+        if operator.index(n) < 0:
+            raise ValueError(f"n must not be negative, but it is {n}.")
+        return _sample(self, key, operator.index(n), self._read_known(known, (n,)))
+
+    def _require_line(self, name: str) -> None:
+        if math.prod(self.row_shape) != 1:
+            raise ValueError(f"{name} needs one column, but this mixture has {self.row_shape[0]}.")
+
+    def _read_known(self, known: Any, leading: tuple[int, ...]) -> Known:
+        known = read_known(known, self.kernel, leading, self.row_shape)
+        for name in self.requires:
+            if name not in known:
+                raise ValueError(f"This mixture was fitted with known[{name!r}], so pass it here.")
+        for description, holds in self.kernel.known_conditions(known).items():
+            require(holds, f"{description}.")
+        return known
+
+    def _over_rows(self, function: RowFunction, x: Any, known: Any) -> PyTree[Array]:
+        x = as_numbers(x, "x")
+        if math.prod(self.row_shape) == 1:
+            leading = x.shape[:-1] if x.ndim == 2 and x.shape[1] == 1 else x.shape
+        elif x.shape[-1:] == self.row_shape:
+            leading = x.shape[:-1]
+        else:
+            raise ValueError(f"x must have {self.row_shape[0]} columns, not shape {x.shape}.")
+        known = self._read_known(known, leading)
+        cells = jax.tree.map(lambda a: a.reshape(math.prod(leading), *self.row_shape), (x, known))
+        x, known = cells
+        if self.kernel.marginalises:
+            missing = known.get("scale", 0) == math.inf
+            missing = missing | (x != x) if math.prod(self.row_shape) > 1 else missing
+            # Traced rows take the shared factorisation, unless their errors rule it out anyway.
+            if "scale" in known or (is_concrete(missing) and jnp.ndim(missing) and missing.any()):
+                x = jnp.where(missing, 0, x)
+                known = {name: jnp.where(missing, 1, value) for name, value in known.items()}
+                known[OBSERVED] = ~missing
+        return _apply(function, self, x, known, leading)
+
+
+@eqx.filter_jit
+def _apply(
+    function: RowFunction, mixture: Mixture, x: Array, known: Known, leading: tuple[int, ...]
+) -> PyTree[Array]:
+    dtype = jnp.result_type(x, *jax.tree.leaves(mixture.measure))
+    mixture, x, known = cast((mixture, x, known), dtype)
+
+    def for_one(measure: MixingMeasure) -> PyTree[Array]:
+        batch = max(2**22 // (measure.k * math.prod(x.shape[1:])), 1)
+        on_row = jax.checkpoint(lambda row: function(mixture.kernel, measure, *row))  # pyright: ignore
+        result = jax.lax.map(on_row, (x, known), batch_size=batch)
+        return jax.tree.map(lambda a: a.reshape(leading + a.shape[1:]), result)
+
+    for _ in mixture.measure.batch_shape:
+        for_one = jax.vmap(for_one)
+    return for_one(mixture.measure)
+
+
+@eqx.filter_jit
+def _sample(mixture: Mixture, key: PRNGKeyArray, n: int, known: Known) -> Array:
+    dtype = jnp.result_type(*jax.tree.leaves(mixture.measure.atoms))
+    mixture, known = cast((mixture, known), dtype)
+
+    def for_one(key: PRNGKeyArray, measure: MixingMeasure) -> Array:
+        choose, draw = jax.random.split(key)
+        labels = weighted_quantile_rows(measure.weights, jax.random.uniform(choose, (n,), dtype))
+        return mixture.kernel.sample(draw, measure.atoms, labels, known)
+
+    batch = mixture.measure.batch_shape
+    for _ in batch:
+        for_one = jax.vmap(for_one)
+    return for_one(jax.random.split(key, batch) if batch else key, mixture.measure)
+
+
+def _component_logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
+    logs = jax.vmap(kernel.log_density, (None, 0, None))(x, measure.atoms, known)
+    outside = jnp.isinf(x).any()
+    for holds in kernel.support(x, known).values():
+        outside |= ~(holds | (x != x)).all()
+    return jnp.where(outside, -jnp.inf, logs)
+
+
+def _log_prob(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
+    logs = _component_logs(kernel, measure, x, known)
+    impossible = ((logs == -jnp.inf) | (measure.weights == 0)).all()
+    value = log_mixture(measure.weights, jnp.where(impossible, 0, logs)[:, None])[0]
+    if type(kernel).smooth_log_density is not Kernel.smooth_log_density:
+        smooth = jax.vmap(kernel.smooth_log_density, (None, 0, None))(x, measure.atoms, known)
+        value = with_derivatives_of(value, log_mixture(measure.weights, smooth[:, None])[0])
+    return jnp.where(impossible, -jnp.inf, value)
+
+
+def _responsibilities(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
+    logs = _component_logs(kernel, measure, x, known)
+    joint = measure.weights * density_ratio(logs, log_mixture(measure.weights, logs[:, None]))
+    return joint / joint.sum()
+
+
+def _posterior_mean(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> PyTree:
+    shares = _responsibilities(kernel, measure, x, known)
+    return jax.tree.map(lambda a: jnp.tensordot(shares, a, 1, precision="highest"), measure.atoms)
+
+
+def _tails(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> tuple[Array, Array]:
+    below, above = kernel.extended_tails(measure.atoms, x, known)
+    return matmul(measure.weights, below), matmul(measure.weights, above)
+
+
+def _cdf(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
+    return jnp.minimum(_tails(kernel, measure, x, known)[0], 1)
+
+
+def _quantile(kernel: Kernel, measure: MixingMeasure, p: Array, known: Known) -> Array:
+    shape, p = p.shape, p.reshape(())
+
+    def excess(x: Array) -> Array:
+        below, above = _tails(kernel, measure, x.reshape(shape), known)
+        return jnp.where(p <= 0.5, below - p, 1 - p - above)
+
+    if kernel.discrete:
+        # A level that equals a step of the cdf must not miss it by rounding.
+        slack = 4 * jnp.finfo(p.dtype).eps * p
+        root = frozen(_least_float(lambda x: excess(x) >= -slack, p.dtype))
+    else:
+        root = jax.lax.custom_root(
+            excess,
+            p,
+            lambda function, _: _least_float(lambda x: function(x) >= 0, p.dtype),
+            lambda linear, y: y / linear(jnp.ones_like(y)),
+        )
+    lowest, highest = kernel.extent(known)
+    root = jnp.where(p == 0, lowest, jnp.where(p == 1, highest, root))
+    return jnp.where((p >= 0) & (p <= 1) & jnp.isfinite(measure.weights.sum()), root, jnp.nan)
+
+
+def _least_float(holds: Callable[[Array], Array], dtype: Any) -> Array:
+    """The least float at which an increasing condition holds, by bisecting its bits."""
+    bits = jnp.finfo(dtype).bits
+    integer = jnp.dtype(f"int{bits}")
+
+    def decode(rank: Array) -> Array:
+        return jnp.sign(rank) * jax.lax.bitcast_convert_type(abs(rank), dtype)
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = ends
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        above = holds(decode(middle))
+        return jnp.where(above, low, middle), jnp.where(above, middle, high)
+
+    largest = jax.lax.bitcast_convert_type(jnp.asarray(jnp.finfo(dtype).max ** 0.5, dtype), integer)
+    return decode(jax.lax.fori_loop(0, bits, halve, (-largest, largest))[1])

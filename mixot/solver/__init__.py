@@ -1,0 +1,1 @@
+"""The one solver behind every method: starts, steps, status and derivatives."""

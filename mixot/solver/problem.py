@@ -1,0 +1,70 @@
+"""A loss on free parameters: all that the solver's steps see."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mixot._density import density_ratio, log_mixture
+from mixot.data import Rows
+from mixot.kernels import Kernel
+from mixot.methods._base import Derivatives, Method
+from mixot.solver.space import Parameters, Space
+
+
+class Problem(eqx.Module):
+    """A calibrated method on standardised rows.
+
+    Attributes:
+        count: How many observations the rows stand for.
+        ruler: The length, in each column, by which starts measure distances between rows.
+    """
+
+    method: Method
+    kernel: Kernel
+    rows: Rows
+    space: Space
+    count: Float[Array, ""]
+    ruler: Array
+
+    def on(self, rows: Rows, count: Array) -> "Problem":
+        return Problem(self.method, self.kernel, rows, self.space, count, self.ruler)
+
+    @property
+    def features(self) -> Float[Array, "d n"]:
+        return self.kernel.feature(self.rows.x, self.rows.known).reshape(self.rows.size, -1).T
+
+    def loss(self, parameters: Parameters) -> Float[Array, ""]:
+        return self.method.total_loss(self.kernel, self.space.layout.measure(parameters), self.rows)
+
+    def derivatives(self, parameters: Parameters) -> Derivatives:
+        layout = self.space.layout
+        table = layout.table(parameters)
+        return layout.pull_back(
+            self.method.derivatives(self.kernel, layout.domain, table, self.rows)
+        )
+
+    @property
+    def has_em(self) -> bool:
+        plain = getattr(self.method, "truncation", None) is None
+        return self.method.is_likelihood and plain and self.kernel.has_em
+
+    def em_step(self, parameters: Parameters) -> tuple[Float[Array, ""], Parameters, Array]:
+        """The loss, the parameters after one EM step, and each atom's mean of f_j / p_G."""
+        kernel, measure = self.kernel, self.space.layout.measure(parameters)
+
+        def on_block(block: Rows) -> tuple:
+            logs = kernel.log_densities(measure.atoms, block.x, block.known)
+            log_density = log_mixture(measure.weights, logs)
+            # Responsibilities without the atom's weight, so that a dying atom keeps its digits.
+            shares = block.weights * density_ratio(logs, log_density)
+            statistics = kernel.em_statistics(measure.atoms, block, shares)
+            return -jnp.sum(block.weights * log_density), shares.sum(1), statistics
+
+        def update(atom: Array, mass: Array, statistics: tuple) -> Array:
+            updated = kernel.em_update(atom, jax.tree.map(lambda s: s / mass, statistics))
+            return jax.tree.map(lambda new, old: jnp.where(mass > 1e-20, new, old), updated, atom)
+
+        value, mass, statistics = self.method.over_rows(on_block, kernel, self.rows, measure.k)
+        atoms = jax.vmap(update)(measure.atoms, mass, statistics)
+        return value, self.space.nearest(measure.weights * mass, atoms), mass

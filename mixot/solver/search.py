@@ -1,0 +1,104 @@
+"""The global search: descents from many starts, for as long as their optima disagree."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from mixot._arrays import eps, select
+from mixot.solver import starts
+from mixot.solver.descent import Descent, Limits
+from mixot.solver.problem import Problem
+from mixot.solver.review import Review, review
+from mixot.solver.space import Parameters
+
+
+class Search(NamedTuple):
+    """
+    Attributes:
+        best: The descent to the best optimum so far, which `seen` reviews.
+        tried: How many starts have been descended.
+        barren: How many since the best last improved.
+        rivals: How many of all ended at another proper optimum.
+    """
+
+    best: Descent
+    seen: Review
+    tried: Int[Array, ""]
+    barren: Int[Array, ""]
+    rivals: Int[Array, ""]
+
+
+def search(
+    problem: Problem,
+    descend: Callable[[Parameters, Limits], Descent],
+    limits: Limits,
+    key: PRNGKeyArray,
+    first: Parameters | None,
+    count: int | None,
+) -> Search:
+    """The best of `count` starts, or of as many as the optima call for.
+
+    The first is `first` or a k-means++ partition. Later ones take turns: an atom of the best
+    optimum moves to a badly fitted ball of rows, or splits another, or all start afresh.
+    """
+    k, dtype = problem.space.k, problem.rows.x.dtype
+    # A Kronecker sequence spreads the starts, and costs one call of the generator for all.
+    offset, stride = jax.random.uniform(key, (2, starts.Draws.size(k)), jnp.float32).astype(dtype)
+
+    def propose(state: Search) -> Parameters:
+        draws = starts.Draws.split((offset + state.tried * stride) % 1, k)
+        if count == 1:
+            return starts.from_shares(problem, starts.seeded(problem, draws, True))
+        turn = state.tried % 4
+        weights = state.best.best.parameters[:k]
+        shares = jax.lax.cond(
+            (turn == 0) | ~jnp.isfinite(state.best.best.value) | (problem.space.live.sum() == 1),
+            lambda: starts.seeded(problem, draws, state.tried % 12 == 0),
+            lambda: starts.relocated(problem, weights, state.seen, draws, turn == 2),
+        )
+        start = starts.from_shares(problem, shares)
+        return start if first is None else jnp.where(state.tried == 0, first, start)
+
+    def attempt(state: Search) -> Search:
+        descent = descend(propose(state), limits)
+        seen = review(problem, descent.best.parameters)
+        value, held = descent.best.value, state.best.best.value
+        flaw, held_flaw = seen.flaws.max(), state.seen.flaws.max()
+        gap = _agreement(problem, value)
+        same = abs(value - held) <= gap
+        better = jnp.where(flaw == held_flaw, value < held, flaw < held_flaw) & jnp.isfinite(value)
+        better |= ~jnp.isfinite(held)
+        best, seen = select(better, (descent, seen), (state.best, state.seen))
+        rival = ~same & (flaw <= held_flaw) & (state.tried > 0)
+        barren = jnp.where(better & ~same, 0, state.barren + 1)
+        return Search(best, seen, state.tried + 1, barren, state.rivals + rival)
+
+    def unfinished(state: Search) -> Bool[Array, ""]:
+        if count is not None:
+            return state.tried < count
+        return (state.tried == 0) | (state.barren < _patience(problem, state))
+
+    parameters = jax.ShapeDtypeStruct(problem.space.lower.shape, dtype)
+    shapes = jax.eval_shape(lambda p: (descend(p, limits), review(problem, p)), parameters)
+    descent, seen = jax.tree.map(jnp.zeros_like, shapes)
+    descent = descent._replace(best=descent.best._replace(value=jnp.full((), jnp.inf, dtype)))
+    zero = jnp.zeros((), jnp.int32)
+    start = Search(descent, seen, zero, zero, zero)
+    return attempt(start) if count == 1 else jax.lax.while_loop(unfinished, attempt, start)
+
+
+def _agreement(problem: Problem, value: Float[Array, ""]) -> Float[Array, ""]:
+    """Losses this close belong to one optimum, or to two that no one could tell apart."""
+    return 0.005 / problem.count + 20 * eps(value) * (1 + abs(value))
+
+
+def _patience(problem: Problem, state: Search) -> Array:
+    """How many starts in a row may fail to improve before the search ends."""
+    k = problem.space.live.sum()
+    base = (k - 1) * jnp.clip(2000 / problem.count, 1.5, 4)
+    flawed = state.seen.flaws.max() > 0
+    patience = jnp.minimum(base + 3 * state.rivals + 8 * flawed, 12 * k)
+    return jnp.where(state.tried < 40 * k, patience, 0)

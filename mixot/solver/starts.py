@@ -1,0 +1,153 @@
+"""Starting points, each proposed as a share of every row for every atom.
+
+Shares suit any kernel: `match_moments` turns them into atoms.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mixot._arrays import matmul, safe_divide, weighted_quantile_rows
+from mixot._density import density_ratio, log_mixture
+from mixot.domains import Atom
+from mixot.solver.problem import Problem
+from mixot.solver.review import Review
+from mixot.solver.space import Parameters
+
+Shares = Float[Array, "k n"]
+
+_SEED_TRIALS = 6
+_BALLS = 12
+_BALL_MARKS = 12
+
+
+class Draws(NamedTuple):
+    """The uniform numbers that one proposal uses."""
+
+    seeds: Float[Array, "k trials"]
+    choices: Float[Array, " 4"]
+    balls: Float[Array, " balls"]
+    marks: Float[Array, "balls marks"]
+
+    @staticmethod
+    def size(k: int) -> int:
+        return k * _SEED_TRIALS + 4 + _BALLS * (1 + _BALL_MARKS)
+
+    @staticmethod
+    def split(uniform: Float[Array, " size"], k: int) -> "Draws":
+        seeds, rest = uniform[: k * _SEED_TRIALS], uniform[k * _SEED_TRIALS :]
+        marks = rest[4 + _BALLS :].reshape(_BALLS, -1)
+        return Draws(seeds.reshape(k, -1), rest[:4], rest[4 : 4 + _BALLS], marks)
+
+
+def _distances(problem: Problem, index: Array) -> Float[Array, "m n"]:
+    """Squared distances from some rows to all."""
+    points = problem.features / problem.ruler.ravel()[:, None]
+    return ((points[:, index, None] - points[:, None]) ** 2).sum(0)
+
+
+def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> Shares:
+    """Each row to its nearest seed: greedy k-means++ if `careful`, else random rows.
+
+    For a robust method a seed gains by the share of each distance that it removes, which far
+    rows cannot dominate, and rows count less the further they lie from their seed.
+    """
+    weights, robust = problem.rows.weights, problem.method.is_robust
+
+    def add(nearest: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        levels, live = inputs
+        first = jnp.isinf(nearest[0])
+        odds = jnp.where(first | robust | ~jnp.asarray(careful), nearest > 0, nearest)
+        trials = _distances(problem, weighted_quantile_rows(weights * odds, levels))
+        left = jnp.minimum(trials, nearest)
+        if robust:
+            left = jnp.where(first, jnp.log(left + 1e-30), safe_divide(left, nearest))
+        choice = jnp.argmin(matmul(left, weights)) * (careful & (robust | ~first))
+        distances = jnp.where(live, trials[choice], jnp.inf)
+        return jnp.minimum(nearest, distances), distances
+
+    start = jnp.full_like(weights, jnp.inf)
+    nearest, distances = jax.lax.scan(add, start, (draws.seeds, problem.space.live))
+    shares = (distances == nearest).astype(weights.dtype)
+    shares /= shares.sum(0)
+    if robust:
+        apart = weights * (nearest > 0)
+        typical = jnp.exp(safe_divide(matmul(apart, jnp.log(nearest + 1e-30)), apart.sum()))
+        shares /= (1 + nearest / (30 * typical)) ** 2
+    return shares
+
+
+def relocated(problem: Problem, weights: Array, seen: Review, draws: Draws, split: Array) -> Shares:
+    """Take away an atom that the others can spare, and use it elsewhere.
+
+    It takes half of another atom's rows if `split`, and otherwise the ball of rows that the
+    mixture explains worst.
+    """
+    rows, k = problem.rows, len(weights)
+    log_density = log_mixture(weights, seen.logs)
+    joint = weights[:, None] * density_ratio(seen.logs, log_density)
+    kept = jnp.log(jnp.clip(1 - joint, 1e-6, 1))
+    cost = jnp.log1p(-jnp.minimum(weights, 0.999)) - matmul(kept, rows.weights)
+    cost = jnp.where(seen.flaws > 0, 0, jnp.maximum(cost, 0))
+    odds = problem.space.live * jax.lax.rsqrt(cost + 0.1 / problem.count)
+    spare = jnp.arange(k) == weighted_quantile_rows(odds, draws.choices[:1])[0]
+
+    others = jnp.where(spare, 0, weights + 1e-6 * problem.space.live)
+    shares = others[:, None] * density_ratio(seen.logs, log_mixture(others, seen.logs))
+    donor = weighted_quantile_rows(jnp.sqrt(others), draws.choices[1:2])[0]
+    own = rows.weights * shares[donor]
+    ends = _distances(problem, weighted_quantile_rows(own, draws.choices[2:]))
+    side = ends[0] - ends[1]
+    half = shares[donor] * (side * own.sum() < matmul(own, side))
+    taken = jnp.where(split, half, _worst_ball(problem, log_density, draws))
+    giving = jnp.where(split, (jnp.arange(k) == donor)[:, None] * half, shares * taken)
+    return jnp.where(spare[:, None], taken, shares - giving)
+
+
+def _worst_ball(problem: Problem, log_density: Array, draws: Draws) -> Float[Array, " n"]:
+    """Of some random balls of rows, the one whose own atom adds most to the likelihood."""
+    rows = problem.rows
+    # Half of the centres favour rows that the mixture finds unlikely.
+    surprise = log_density.max() - log_density
+    odds = rows.weights * (1 + safe_divide(surprise, matmul(rows.weights, surprise)))
+    distances = _distances(problem, weighted_quantile_rows(odds, draws.balls))
+    # The nearest of m random rows encloses about 1 / (m + 1) of the weight, in any dimension.
+    marks = weighted_quantile_rows(rows.weights, draws.marks.ravel()).reshape(draws.marks.shape)
+    radii = jnp.take_along_axis(distances, marks, 1)
+    used = jnp.arange(_BALL_MARKS) < jnp.arange(_BALLS)[:, None] + 2
+    inside = distances <= jnp.where(used & (radii > 0), radii, jnp.inf).min(1, keepdims=True)
+    inside = inside.astype(distances.dtype)
+
+    mass, atoms = _fit_shares(problem, inside)
+    logs = problem.kernel.log_densities(atoms, rows.x, rows.known)
+    excess = jnp.minimum(logs - log_density, 3 if problem.method.is_robust else 25)
+    share = mass[:, None] / 3
+    gain = matmul(jnp.log1p(share * (jnp.exp(excess) - 1)), rows.weights)
+    enough = mass * problem.count > rows.columns + 1.5
+    return 0.8 * inside[jnp.argmax(jnp.where(enough & jnp.isfinite(gain), gain, -jnp.inf))]
+
+
+def _fit_shares(problem: Problem, shares: Shares) -> tuple[Array, Atom]:
+    """The mass of each set of rows, and an atom with its moments."""
+    rows, features = problem.rows, problem.features
+    # An empty set gets the moments of all the data.
+    weighted = shares * rows.weights
+    mass = weighted.sum(1)
+    weighted = jnp.where(mass[:, None] > 0, weighted / mass[:, None], rows.weights)
+    mean = matmul(weighted, features.T)
+    centred = features - mean[..., None]
+    covariance = matmul(centred * weighted[:, None], centred.mT)
+    # Widen the sets of few rows, which would start as needles.
+    variances = jnp.diagonal(covariance, axis1=1, axis2=2)
+    pooled = matmul(mass, variances) / mass.sum()
+    widening = 1e-3 * variances + pooled / (1 + mass[:, None] * problem.count) ** 2 + 1e-12
+    covariance += widening[:, None] * jnp.eye(len(features), dtype=mass.dtype)
+    mean = mean.reshape(-1, *rows.x.shape[1:])
+    return mass, jax.vmap(problem.kernel.match_moments)(mean, covariance)
+
+
+def from_shares(problem: Problem, shares: Shares) -> Parameters:
+    mass, atoms = _fit_shares(problem, shares)
+    return problem.space.nearest(mass + 1e-3 / problem.count, atoms)

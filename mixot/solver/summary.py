@@ -1,0 +1,76 @@
+"""A few weighted rows that stand in for many while the solver searches."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mixot._arrays import safe_divide, weighted_quantile_rows
+from mixot.data import Rows
+from mixot.solver.problem import Problem
+
+
+def summarise(problem: Problem) -> Problem | None:
+    """The problem on fewer rows, or None where that would save little."""
+    rows, layout = problem.rows, problem.space.layout
+    if rows.columns == 1 and not rows.known:
+        cells = 32 * -(-layout.k // 4)
+        if rows.size <= 16 * cells:
+            return None
+        nodes, weights = _gauss_nodes(rows.x.ravel(), rows.weights, cells)
+        return problem.on(Rows(nodes.reshape(-1, *rows.x.shape[1:]), weights, {}), problem.count)
+    size = max(2048, 32 * layout.k * rows.columns)
+    if rows.size <= 2 * size:
+        return None
+    return problem.on(_subsample(problem, size), jnp.minimum(problem.count, size))
+
+
+def _even_levels(count: int, dtype: jnp.dtype) -> Float[Array, " count"]:
+    """One level in each of `count` equal strata, jittered against a period in the rows."""
+    stratum = jnp.arange(count, dtype=dtype)
+    return (stratum + (0.5 + stratum * 0.618034) % 1) / count
+
+
+def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Array, Array]:
+    """Two nodes to a cell that keep its mass and its first three moments.
+
+    The edges are an even grid, which splits gaps and tails, and as many rows of the data, which
+    resolve the crowded places. Each family's count of edges below x rises with x, so their sum
+    numbers the cells without any sorting.
+    """
+    counted = weights > 0
+    low = x.min(where=counted, initial=jnp.inf)
+    high = x.max(where=counted, initial=-jnp.inf)
+    edges = x[weighted_quantile_rows(weights, _even_levels(cells, x.dtype))]
+    grid = jnp.clip(safe_divide(x - low, high - low) * cells, 0, cells - 1).astype(jnp.int32)
+    cell = grid + (x > edges[:, None]).sum(0, dtype=jnp.int32)
+
+    def totals(*columns: Array) -> Array:
+        return jax.ops.segment_sum(
+            jnp.stack(columns, 1), cell, 2 * cells, mode="promise_in_bounds"
+        ).T
+
+    mass, first = totals(weights, weights * x)
+    centre = jnp.where(mass > 0, first / mass, low)
+    offset = x - centre.at[cell].get(mode="promise_in_bounds")
+    weighted = weights * offset
+    drift, second, third = safe_divide(
+        totals(weighted, weighted * offset, weighted * offset**2), mass
+    )
+    variance = jnp.maximum(second - drift**2, 0)
+    lean = safe_divide(third - drift * (3 * variance + drift**2), 2 * variance)
+    lean = jnp.where(variance > 1e-3 * second, lean, 0)
+    half_gap = jnp.sqrt(lean**2 + variance)
+    sides = jnp.array([[-1], [1]], x.dtype)
+    nodes = jnp.clip(centre + (drift + lean + sides * half_gap), low, high)
+    return nodes.ravel(), (mass * (1 - sides * safe_divide(lean, half_gap)) / 2).ravel()
+
+
+def _subsample(problem: Problem, size: int) -> Rows:
+    """An importance sample, a quarter of which favours far rows so that no small cluster is lost."""
+    rows = problem.rows
+    features = problem.features / problem.ruler.ravel()[:, None]
+    centre = (features * rows.weights).sum(1, keepdims=True)
+    distance = ((features - centre) ** 2).sum(0)
+    odds = 0.75 + 0.25 * safe_divide(distance, jnp.sum(rows.weights * distance))
+    index = weighted_quantile_rows(rows.weights * odds, _even_levels(size, odds.dtype))
+    return rows.take(index, 1 / odds[index]).normalised()

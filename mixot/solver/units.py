@@ -1,0 +1,62 @@
+"""A change of units that loses no digit, so that the solver sees data of order one."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from mixot._arrays import frozen
+from mixot._spread import global_spread
+from mixot.data import Rows
+from mixot.domains import Atom
+from mixot.kernels import Kernel
+
+
+class Units(NamedTuple):
+    """The solver works on (x - shift) / scale. Every field has the shape of a row.
+
+    Attributes:
+        spread: The data's robust spread in the new units. Floors follow it, so it alone carries
+            derivatives: the result does not depend on `shift` and `scale`.
+    """
+
+    shift: Array
+    scale: Array
+    spread: Array
+
+    def standardise(self, rows: Rows) -> Rows:
+        known = {
+            n: value / self.scale if n == "scale" else value for n, value in rows.known.items()
+        }
+        return Rows((rows.x - self.shift) / self.scale, rows.weights, known)
+
+    def standardise_atoms(self, kernel: Kernel, atoms: Atom) -> Atom:
+        return kernel.transform(atoms, self.shift, self.scale)
+
+    def restore_atoms(self, kernel: Kernel, atoms: Atom) -> Atom:
+        return kernel.transform(atoms, -self.shift / self.scale, 1 / self.scale)
+
+    @property
+    def resolution(self) -> Array:
+        """The least standard deviation of a component, for each column."""
+        return self.spread * (1e-6 if self.spread.dtype == jnp.float32 else 1e-9)
+
+
+def choose_units(kernel: Kernel, rows: Rows) -> Units:
+    """Shift only where that is exact, and scale by a power of two."""
+    shape, dtype = rows.x.shape[1:], rows.x.dtype
+    if kernel.symmetry == "none":
+        return Units(jnp.zeros(shape, dtype), jnp.ones(shape, dtype), jnp.ones(shape, dtype))
+    x, counted = rows.x.reshape(rows.size, -1), rows.weights[:, None] > 0
+    low = frozen(x).min(0, where=counted, initial=jnp.inf)
+    high = frozen(x).max(0, where=counted, initial=-jnp.inf)
+    # Sterbenz's lemma: a difference of two numbers within a factor of two is exact.
+    exact = (high - low <= jnp.minimum(abs(low), abs(high))) & (kernel.symmetry != "scale")
+    shift = jnp.where(exact, low, 0)
+    extent = jnp.where(high > low, high - low, jnp.where(low != 0, abs(low), 1))
+    unit = jnp.clip((x - low) / extent, -1e9, 1e9)
+    spread = extent * global_spread(unit, rows.cell_weights)
+    if kernel.symmetry == "isotropic":
+        spread = jnp.full_like(spread, spread.max(where=high > low, initial=spread.min()))
+    scale = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(frozen(spread))[1])
+    return Units(shift.reshape(shape), scale.reshape(shape), (spread / scale).reshape(shape))
