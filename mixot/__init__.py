@@ -1,6 +1,6 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
-from mixot import domains, kernels, rkhs
+from mixot import domains, kernels, rkhs, transport
 from mixot._fit import fit
 from mixot._replicate import replicate
 from mixot.measure import MixingMeasure
@@ -8,6 +8,7 @@ from mixot.methods import MLE, MMD, Method, Moments
 from mixot.mixture import Mixture
 from mixot.result import Fit
 from mixot.status import ConvergenceWarning, Status
+from mixot.transport import wasserstein
 
 __all__ = [
     "MLE",

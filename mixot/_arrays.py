@@ -1,5 +1,6 @@
 """Small array helpers that every floor shares."""
 
+import functools
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -72,6 +73,16 @@ def select(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision, where NVIDIA cards would default to TF32."""
     return jnp.matmul(a, b, precision="highest")
+
+
+def diagonal(matrix: Array) -> Array:
+    """The diagonal of the last two axes, as a slice, which compiles to less than a gather."""
+    return matrix.reshape(*matrix.shape[:-2], -1)[..., :: matrix.shape[-1] + 1]
+
+
+def total(array: Array) -> Array:
+    """The sum over a leading axis. A short one is unrolled, which fuses with its neighbours."""
+    return functools.reduce(jnp.add, array) if len(array) <= 8 else array.sum(0)
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:

@@ -1,21 +1,23 @@
 """The mixture density from its components' log densities."""
 
+import functools
 import math
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._arrays import frozen
+from mixot._arrays import frozen, total
 
 
-def log_mixture(weights: Float[Array, " k"], logs: Float[Array, "k n"]) -> Float[Array, " n"]:
-    """log Σ_j p_j f_j, with the right derivative in a weight that is zero."""
-    top = frozen(jnp.where(weights[:, None] > 0, logs, -jnp.inf).max(0))
-    return top + jnp.log((weights[:, None] * density_ratio(logs, top)).sum(0))
-
-
-def density_ratio(logs: Array, reference: Array) -> Array:
-    """exp(logs - reference), capped for an empty atom that fits a row far better than the rest."""
+def mix(
+    weights: Float[Array, " k"], logs: Float[Array, "k n"]
+) -> tuple[Float[Array, " n"], Float[Array, "k n"]]:
+    """log p_G and each f_j / p_G, with the right derivatives in a weight that is zero."""
+    present = frozen(jnp.where(weights[:, None] > 0, logs, -jnp.inf))
+    top = functools.reduce(jnp.maximum, present) if len(logs) <= 8 else present.max(0)
+    # An empty atom may fit a row far better than the rest, and must not overflow.
     cap = math.log(float(jnp.finfo(logs.dtype).max)) / 3
-    difference = logs - reference
-    return jnp.exp(jnp.where(difference > cap, cap, difference))
+    relative = logs - top
+    scaled = jnp.exp(jnp.where(relative > cap, cap, relative))
+    density = total(weights[:, None] * scaled)
+    return top + jnp.log(density), scaled * (1 / density)

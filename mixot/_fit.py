@@ -134,7 +134,7 @@ def _read_truncation(truncation: Any) -> tuple[tuple[Any, Any], Any]:
 
 def _read_limits(tolerance: Any, max_steps: Any, dtype: Any, optimizer: Any) -> tuple[Limits, Any]:
     if tolerance is None:
-        tolerance = 2e-6 if dtype == np.float32 else 1e-8
+        tolerance = 2e-6 if dtype == np.float32 else 1e-7
     if max_steps is None:
         max_steps = 2000 if optimizer is None else 20_000
     tolerance, max_steps = as_numbers(tolerance, "tolerance"), as_numbers(max_steps, "max_steps")

@@ -20,20 +20,21 @@ def global_spread(x: Float[Array, "n d"], weights: Float[Array, "n #d"]) -> Floa
 
     `x` should be of order one at its largest, so that its squares cannot overflow.
     """
-    x, weights = x.T, weights.T
 
-    def step(estimate: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
-        centre, variance = estimate
-        residual = x - centre[:, None]
-        kept = weights / (1 + residual**2 / variance[:, None])
-        moved = centre + (kept * residual).sum(1) / kept.sum(1)
-        squares = 2 * (kept * residual**2).sum(1)
-        return (moved, jnp.where(squares > 0, squares, 1)), None
+    def of_column(x: Float[Array, " n"], weights: Float[Array, " n"]) -> Float[Array, ""]:
+        def step(estimate: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+            centre, precision = estimate
+            residual = x - centre
+            kept = weights / (1 + residual**2 * precision)
+            pull = kept * residual
+            variance = 2 * matmul(pull, residual)
+            moved = centre + matmul(kept, residual) / kept.sum()
+            return (moved, 1 / jnp.where(variance > 0, variance, 1)), None
 
-    centre = (weights * x).sum(1)
-    variance = (weights * (x - centre[:, None]) ** 2).sum(1)
-    start = centre, jnp.where(variance > 0, variance, 1)
-    return jnp.sqrt(jax.lax.scan(step, start, length=_CAUCHY_STEPS)[0][1])
+        start = matmul(weights, x), jnp.zeros((), x.dtype)
+        return jax.lax.rsqrt(jax.lax.scan(step, start, length=_CAUCHY_STEPS)[0][1])
+
+    return jax.vmap(of_column, 1)(x, jnp.broadcast_to(weights, x.shape))
 
 
 def local_spread(x: Float[Array, " n"], weights: Float[Array, " n"]) -> Float[Array, ""]:

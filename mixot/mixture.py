@@ -19,7 +19,7 @@ from mixot._arrays import (
     weighted_quantile_rows,
     with_derivatives_of,
 )
-from mixot._density import density_ratio, log_mixture
+from mixot._density import mix
 from mixot._intake import read_known
 from mixot.data import OBSERVED, Known
 from mixot.kernels import Kernel
@@ -166,17 +166,16 @@ def _component_logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Kno
 def _log_prob(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
     logs = _component_logs(kernel, measure, x, known)
     impossible = ((logs == -jnp.inf) | (measure.weights == 0)).all()
-    value = log_mixture(measure.weights, jnp.where(impossible, 0, logs)[:, None])[0]
+    value = mix(measure.weights, jnp.where(impossible, 0, logs)[:, None])[0][0]
     if type(kernel).smooth_log_density is not Kernel.smooth_log_density:
         smooth = jax.vmap(kernel.smooth_log_density, (None, 0, None))(x, measure.atoms, known)
-        value = with_derivatives_of(value, log_mixture(measure.weights, smooth[:, None])[0])
+        value = with_derivatives_of(value, mix(measure.weights, smooth[:, None])[0][0])
     return jnp.where(impossible, -jnp.inf, value)
 
 
 def _responsibilities(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
     logs = _component_logs(kernel, measure, x, known)
-    joint = measure.weights * density_ratio(logs, log_mixture(measure.weights, logs[:, None]))
-    return joint / joint.sum()
+    return measure.weights * mix(measure.weights, logs[:, None])[1][:, 0]
 
 
 def _posterior_mean(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> PyTree:

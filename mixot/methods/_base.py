@@ -7,10 +7,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mixot._arrays import cast
+from mixot._arrays import cast, diagonal
 from mixot._intake import read_rows
+from mixot._taylor import second_order
 from mixot.data import Rows
 from mixot.domains import Domain
 from mixot.kernels import Kernel
@@ -86,7 +88,10 @@ class Method(eqx.Module):
         return rows.sum_over_blocks(function, self.width(kernel, rows, copies))
 
     def derivatives(self, kernel: Kernel, domain: Domain, table: Table, rows: Rows) -> Derivatives:
-        """Differentiate the loss twice. A method that knows its structure can do so faster."""
+        """Differentiate the loss twice. A method that knows its structure can do so faster.
+
+        The compiler drops the Hessian's work where only the gradient is used.
+        """
 
         def on_block(block: Rows) -> tuple[Array, Array, Array]:
             def loss(entries: Array) -> Array:
@@ -96,7 +101,7 @@ class Method(eqx.Module):
             return second_order(loss, table.ravel())
 
         value, gradient, hessian = self.over_rows(on_block, kernel, rows, table.size)
-        return Derivatives(value, gradient, hessian, abs(jnp.diag(hessian)))
+        return Derivatives(value, gradient, hessian, abs(diagonal(hessian)))
 
     def loss(
         self,
@@ -127,14 +132,17 @@ def _loss(
     return value * jnp.where(valid, 1, jnp.nan).astype(dtype)
 
 
-def second_order(
-    function: Callable[[Array], Array], point: Float[Array, " p"]
-) -> tuple[Array, Array, Array]:
-    """A scalar function's value, gradient and Hessian in one pass."""
-
-    def gradient(point: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, slope = jax.value_and_grad(function)(point)
-        return slope, (value, slope)
-
-    hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(point)
-    return value, slope, hessian
+def weighted_terms(
+    weights: Float[Array, " k"],
+    value: Float[Array, " k"],
+    slope: Float[Array, "k q"],
+    bend: Float[Array, "k q q"],
+) -> tuple[Float[Array, " p"], Float[Array, "p p"]]:
+    """The gradient and Hessian of Σ p_j g(θ_j) in a flattened `Table`, from those of g."""
+    k, q = slope.shape
+    top = jnp.pad(slope, ((0, 0), (1, 0)))[:, None]
+    own = jnp.concatenate([slope[..., None], weights[:, None, None] * bend], axis=2)
+    own = jnp.concatenate([top, own], axis=1).swapaxes(0, 1)
+    hessian = jnp.where(np.eye(k, dtype=bool)[:, None], own[..., None], 0)
+    gradient = jnp.concatenate([value, (weights * slope.T).ravel()])
+    return gradient, hessian.reshape(k * (1 + q), -1)

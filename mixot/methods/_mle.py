@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._arrays import matmul
-from mixot._density import density_ratio, log_mixture
+from mixot._arrays import diagonal, matmul
+from mixot._density import mix
+from mixot._taylor import FEW, row_bends, row_slopes, second_order
 from mixot.data import Known, Rows
 from mixot.domains import Domain
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
-from mixot.methods._base import Derivatives, Method, Table, measure_of, second_order
+from mixot.methods._base import Derivatives, Method, Table, weighted_terms
 
 
 class MLE(Method):
@@ -31,11 +32,11 @@ class MLE(Method):
         return self.truncated(*((end - shift) / scale for end in self.truncation))
 
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
-        logs = log_mixture(measure.weights, kernel.log_densities(measure.atoms, rows.x, rows.known))
+        logs, _ = mix(measure.weights, kernel.log_densities(measure.atoms, rows.x, rows.known))
         if self.truncation is not None:
             seen = jax.vmap(self._seen, (None, None, 0), axis_size=rows.size)
             logs -= jnp.log(seen(kernel, measure, rows.known))
-        return -jnp.sum(rows.weights * logs)
+        return -matmul(logs, rows.weights)
 
     def _seen(self, kernel: Kernel, measure: MixingMeasure, known: Known) -> Float[Array, ""]:
         """The mixture's mass between the ends of the truncation, both included."""
@@ -60,39 +61,34 @@ class MLE(Method):
         k, q = coordinates.shape
 
         def on_block(block: Rows) -> tuple[Array, ...]:
-            atoms = measure_of(table, domain).atoms
-            log_density = log_mixture(weights, kernel.log_densities(atoms, block.x, block.known))
-
-            def ratio(own: Float[Array, " q"]) -> Float[Array, " n"]:
+            def logs(own: Float[Array, " q"]) -> Float[Array, " n"]:
                 atom = jax.tree.map(lambda a: a[None], domain.unflatten(own))
-                return density_ratio(
-                    kernel.log_densities(atom, block.x, block.known)[0], log_density
-                )
+                return kernel.log_densities(atom, block.x, block.known)[0]
 
-            def of_atom(own: Float[Array, " q"]) -> tuple[Array, ...]:
-                ratios, push = jax.linearize(ratio, own)
-                slopes = jax.vmap(push)(jnp.eye(q, dtype=own.dtype))
-                sums = second_order(lambda own: jnp.sum(block.weights * ratio(own)), own)
-                return ratios, slopes, *sums
+            def bend(own: Array, ratio: Array, slope: Array, score: Array) -> Float[Array, "q q"]:
+                """The mean of ∇²f / p_G, where ∇²f = f (∇log f ∇log fᵀ + ∇²log f)."""
+                if q <= FEW:
+                    terms = slope[:, None] * score + ratio * row_bends(logs, own)
+                    return matmul(terms, block.weights)
+                *_, own_bend = second_order(lambda a: matmul(logs(a), ratio * block.weights), own)
+                return matmul(slope * block.weights, score.T) + own_bend
 
-            ratios, slopes, *sums = jax.vmap(of_atom)(coordinates)
-            slopes = slopes.swapaxes(0, 1) * weights[:, None]
-            scores = jnp.concatenate([ratios, slopes.reshape(q * k, -1)])
-            outer = matmul(scores * block.weights, scores.T)
-            return -jnp.sum(block.weights * log_density), outer, *sums
+            values, scores = jax.vmap(lambda own: row_slopes(logs, own))(coordinates)
+            log_density, ratios = mix(weights, values)
+            slopes = ratios[:, None] * scores
+            first = jnp.concatenate([ratios, slopes.swapaxes(0, 1).reshape(q * k, -1)])
+            return (
+                -matmul(log_density, block.weights),
+                matmul(ratios, block.weights),
+                matmul(slopes, block.weights),
+                jax.vmap(bend)(coordinates, ratios, slopes, scores),
+                matmul(first * block.weights, first.T),
+            )
 
-        value, outer, mass, slope, bend = self.over_rows(on_block, kernel, rows, table.size)
-        gradient = -jnp.concatenate([mass, (weights * slope.T).ravel()])
-        own = jnp.block(
-            [
-                [jnp.zeros((k, 1, 1), table.dtype), slope[:, None]],
-                [slope[..., None], weights[:, None, None] * bend],
-            ]
-        )
-        same_atom = jnp.eye(k, dtype=bool)[:, None]
-        hessian = outer - jnp.where(same_atom, own.swapaxes(0, 1)[..., None], 0).reshape(
-            outer.shape
-        )
-        return Derivatives(
-            value, gradient, hessian, jnp.maximum(jnp.diag(outer), abs(jnp.diag(hessian)))
-        )
+        value, *sums, outer = self.over_rows(on_block, kernel, rows, table.size)
+        gradient, hessian = weighted_terms(weights, *sums)
+        factor = jnp.concatenate([jnp.ones_like(weights), jnp.tile(weights, q)])
+        outer *= factor * factor[:, None]
+        hessian = outer - hessian
+        metric = jnp.maximum(diagonal(outer), abs(diagonal(hessian)))
+        return Derivatives(value, -gradient, hessian, metric)

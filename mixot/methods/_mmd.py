@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mixot._arrays import as_numbers
+from mixot._arrays import as_numbers, diagonal, matmul
 from mixot._spread import local_spread
+from mixot._taylor import second_order, summed_second_order
 from mixot.data import Known, Rows
+from mixot.domains import Atom, Domain
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
-from mixot.methods._base import Method
+from mixot.methods._base import Derivatives, Method, Table, measure_of, weighted_terms
 from mixot.rkhs import Gaussian
 from mixot.status import require
 
@@ -79,19 +81,50 @@ class MMD(Method):
         return super().width(kernel, rows, k) * (32 if kernel.discrete else 1)
 
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
+        means = jax.vmap(lambda atom: self._means(kernel, atom, rows))(measure.atoms)
+        with_data = matmul(measure.weights, matmul(means, rows.weights))
+        return self._between_atoms(kernel, measure, rows) - 2 * with_data
+
+    def _means(self, kernel: Kernel, atom: Atom, rows: Rows) -> Float[Array, " n"]:
+        """J at each row."""
+        rkhs, bandwidth = self.rkhs, self.bandwidth
+        assert bandwidth is not None
+        of_row = jax.vmap(lambda x, known: kernel.rkhs_mean(rkhs, bandwidth, x, atom, known))
+        return of_row(rows.x, rows.known)
+
+    def _between_atoms(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Array:
+        """These rows' share of Σ p_i p_j K(θ_i, θ_j)."""
         rkhs, bandwidth, weights, atoms = self.rkhs, self.bandwidth, measure.weights, measure.atoms
         assert bandwidth is not None
 
-        def between_atoms(known: Known) -> Float[Array, ""]:
-            def product(atom: Any, other: Any) -> Array:
+        def given(known: Known) -> Float[Array, ""]:
+            def product(atom: Atom, other: Atom) -> Array:
                 return kernel.rkhs_product(rkhs, bandwidth, atom, other, known)
 
             products = jax.vmap(jax.vmap(product, (None, 0)), (0, None))(atoms, atoms)
             return jnp.sum(weights[:, None] * weights * products)
 
-        def with_data(atom: Any) -> Float[Array, ""]:
-            means = jax.vmap(lambda x, known: kernel.rkhs_mean(rkhs, bandwidth, x, atom, known))
-            return jnp.sum(rows.weights * means(rows.x, rows.known))
+        if rows.known:
+            return matmul(jax.vmap(given)(rows.known), rows.weights)
+        return given({}) * rows.weights.sum()
 
-        own = jax.vmap(between_atoms)(rows.known) if rows.known else between_atoms({})
-        return jnp.sum(rows.weights * own) - 2 * jnp.sum(weights * jax.vmap(with_data)(atoms))
+    def derivatives(self, kernel: Kernel, domain: Domain, table: Table, rows: Rows) -> Derivatives:
+        """Only J meets the rows, and each of its terms involves one atom."""
+
+        def on_block(block: Rows) -> tuple:
+            def between_atoms(entries: Array) -> Array:
+                measure = measure_of(entries.reshape(table.shape), domain)
+                return self._between_atoms(kernel, measure, block)
+
+            def means(own: Float[Array, " q"]) -> Float[Array, " n"]:
+                return self._means(kernel, domain.unflatten(own), block)
+
+            sums = jax.vmap(lambda own: summed_second_order(means, own, block.weights), 1)(
+                table[1:]
+            )
+            return second_order(between_atoms, table.ravel()), sums
+
+        own, sums = self.over_rows(on_block, kernel, rows, table.size)
+        with_data = matmul(table[0], sums[0]), *weighted_terms(table[0], *sums)
+        value, gradient, hessian = (a - 2 * b for a, b in zip(own, with_data, strict=True))
+        return Derivatives(value, gradient, hessian, abs(diagonal(hessian)))

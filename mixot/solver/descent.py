@@ -127,6 +127,7 @@ def step(stepper: Stepper, state: Descent) -> Descent:
     )
 
 
+@eqx.filter_jit
 def descend(stepper: Stepper, start: Parameters, limits: Limits) -> Descent:
     def unfinished(state: Descent) -> Bool[Array, ""]:
         return (

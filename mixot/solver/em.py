@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
-
-import jax
 
 from mixot._arrays import eps, matmul, safe_divide
 from mixot._linalg import solve_definite

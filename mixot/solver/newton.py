@@ -49,7 +49,7 @@ class Newton(Stepper):
 
         def guided(parameters: Parameters) -> Derivatives:
             assert guide is not None
-            return Derivatives(*jax.value_and_grad(problem.loss)(parameters), *guide.model)
+            return Derivatives(*problem.derivatives(parameters)[:2], *guide.model)
 
         if guide is None:
             derivatives = problem.derivatives(parameters)

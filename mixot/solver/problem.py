@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._density import density_ratio, log_mixture
+from mixot._arrays import matmul
+from mixot._density import mix
 from mixot.data import Rows
 from mixot.kernels import Kernel
 from mixot.methods._base import Derivatives, Method
@@ -37,6 +38,7 @@ class Problem(eqx.Module):
     def loss(self, parameters: Parameters) -> Float[Array, ""]:
         return self.method.total_loss(self.kernel, self.space.layout.measure(parameters), self.rows)
 
+    @eqx.filter_jit  # Traced once, however many steps use it.
     def derivatives(self, parameters: Parameters) -> Derivatives:
         layout = self.space.layout
         table = layout.table(parameters)
@@ -55,11 +57,10 @@ class Problem(eqx.Module):
 
         def on_block(block: Rows) -> tuple:
             logs = kernel.log_densities(measure.atoms, block.x, block.known)
-            log_density = log_mixture(measure.weights, logs)
+            log_density, ratios = mix(measure.weights, logs)
             # Responsibilities without the atom's weight, so that a dying atom keeps its digits.
-            shares = block.weights * density_ratio(logs, log_density)
-            statistics = kernel.em_statistics(measure.atoms, block, shares)
-            return -jnp.sum(block.weights * log_density), shares.sum(1), statistics
+            statistics = kernel.em_statistics(measure.atoms, block, ratios * block.weights)
+            return -matmul(log_density, block.weights), matmul(ratios, block.weights), statistics
 
         def update(atom: Array, mass: Array, statistics: tuple) -> Array:
             updated = kernel.em_update(atom, jax.tree.map(lambda s: s / mass, statistics))

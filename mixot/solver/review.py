@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mixot._arrays import matmul, safe_divide
-from mixot._density import density_ratio, log_mixture
+from mixot._density import mix
 from mixot.data import OBSERVED
 from mixot.solver.problem import Problem
 from mixot.solver.space import Parameters
@@ -28,6 +29,7 @@ class Review(NamedTuple):
     flaws: Int[Array, " k"]
 
 
+@eqx.filter_jit
 def review(problem: Problem, parameters: Parameters) -> Review:
     measure, rows = problem.space.layout.measure(parameters), problem.rows
     logs = problem.kernel.log_densities(measure.atoms, rows.x, rows.known)
@@ -41,8 +43,8 @@ def _flaws(problem: Problem, parameters: Parameters, logs: Float[Array, "k n"]) 
     space, layout, rows = problem.space, problem.space.layout, problem.rows
     table, d = layout.table(parameters), rows.columns
     weights = table[0]
-    shares = rows.weights * density_ratio(logs, log_mixture(weights, logs))
-    mass = shares.sum(1)
+    ratios = mix(weights, logs)[1]
+    shares, mass = ratios * rows.weights, matmul(ratios, rows.weights)
     count = problem.count * weights * mass
 
     # An atom is isolated if no other could have produced its rows, even as the tail of n draws.

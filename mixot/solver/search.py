@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import eps, select
 from mixot.solver import starts
-from mixot.solver.descent import Descent, Limits
+from mixot.solver.descent import Descent
 from mixot.solver.problem import Problem
 from mixot.solver.review import Review, review
 from mixot.solver.space import Parameters
@@ -33,8 +33,7 @@ class Search(NamedTuple):
 
 def search(
     problem: Problem,
-    descend: Callable[[Parameters, Limits], Descent],
-    limits: Limits,
+    descend: Callable[[Parameters], Descent],
     key: PRNGKeyArray,
     first: Parameters | None,
     count: int | None,
@@ -63,13 +62,15 @@ def search(
         return start if first is None else jnp.where(state.tried == 0, first, start)
 
     def attempt(state: Search) -> Search:
-        descent = descend(propose(state), limits)
+        descent = descend(propose(state))
         seen = review(problem, descent.best.parameters)
         value, held = descent.best.value, state.best.best.value
         flaw, held_flaw = seen.flaws.max(), state.seen.flaws.max()
         gap = _agreement(problem, value)
         same = abs(value - held) <= gap
-        better = jnp.where(flaw == held_flaw, value < held, flaw < held_flaw) & jnp.isfinite(value)
+        better = jnp.where(
+            flaw == held_flaw, (value < held) & ~same, flaw < held_flaw
+        ) & jnp.isfinite(value)
         better |= ~jnp.isfinite(held)
         best, seen = select(better, (descent, seen), (state.best, state.seen))
         rival = ~same & (flaw <= held_flaw) & (state.tried > 0)
@@ -82,7 +83,7 @@ def search(
         return (state.tried == 0) | (state.barren < _patience(problem, state))
 
     parameters = jax.ShapeDtypeStruct(problem.space.lower.shape, dtype)
-    shapes = jax.eval_shape(lambda p: (descend(p, limits), review(problem, p)), parameters)
+    shapes = jax.eval_shape(lambda p: (descend(p), review(problem, p)), parameters)
     descent, seen = jax.tree.map(jnp.zeros_like, shapes)
     descent = descent._replace(best=descent.best._replace(value=jnp.full((), jnp.inf, dtype)))
     zero = jnp.zeros((), jnp.int32)

@@ -78,24 +78,23 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
     else:
         assert plan.key is not None
         summary = summarise(problem)
-        searched = problem if summary is None else summary
-        # Enough to rank the optima: the likelihood still to gain is far under 0.01.
-        rough = jnp.maximum(limits.tolerance, 1e-3 / jnp.sqrt(searched.count + 100))
-        found = search(
-            searched,
-            lambda start, limits: _from_start(searched, plan, start, limits),
-            limits._replace(tolerance=rough),
-            plan.key,
-            plan.init,
-            plan.starts,
-        )
-        tried, flaws, lead = found.tried, found.seen.flaws, found.best
-        limits = limits._replace(max_steps=jnp.maximum(limits.max_steps - lead.steps, 0))
-        stepper = _stepper(problem, plan, None if summary is None else lead.best)
-        descent = descend(stepper, lead.best.parameters, limits)
-        steps = lead.steps + descent.steps
+        searched, rough = problem, limits
+        if summary is not None:
+            # Enough to rank the optima: the likelihood still to gain is far under 0.01.
+            tolerance = jnp.maximum(limits.tolerance, 1e-3 * jax.lax.rsqrt(summary.count + 100))
+            searched, rough = summary, limits._replace(tolerance=tolerance)
 
-    status = judge(descent.best, descent.steps, limits)
+        def from_start(start: Parameters) -> Descent:
+            return _from_start(searched, plan, start, rough)
+
+        found = search(searched, from_start, plan.key, plan.init, plan.starts)
+        tried, flaws, descent, steps = found.tried, found.seen.flaws, found.best, found.best.steps
+        if summary is not None:
+            rest = limits._replace(max_steps=limits.max_steps - steps)
+            descent = descend(_stepper(problem, plan, descent.best), descent.best.parameters, rest)
+            steps += descent.steps
+
+    status = judge(descent.best, steps, limits)
     converged: Bool[Array, ""] = status == Status.CONVERGED
     parameters = jnp.where(converged, tidy(problem, descent), descent.best.parameters)
     layout = problem.space.layout
@@ -114,6 +113,7 @@ def _stepper(problem: Problem, plan: Plan, guide: Point | None = None) -> Steppe
     return Newton(problem, guide)
 
 
+@eqx.filter_jit
 def _from_start(problem: Problem, plan: Plan, start: Parameters, limits: Limits) -> Descent:
     """A descent that opens with EM, which finds the scales faster than Newton's method does."""
     stepper = _stepper(problem, plan)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mixot._arrays import matmul, safe_divide, weighted_quantile_rows
-from mixot._density import density_ratio, log_mixture
+from mixot._arrays import matmul, safe_divide, total, weighted_quantile_rows
+from mixot._density import mix
 from mixot.domains import Atom
 from mixot.solver.problem import Problem
 from mixot.solver.review import Review
@@ -45,7 +45,7 @@ class Draws(NamedTuple):
 def _distances(problem: Problem, index: Array) -> Float[Array, "m n"]:
     """Squared distances from some rows to all."""
     points = problem.features / problem.ruler.ravel()[:, None]
-    return ((points[:, index, None] - points[:, None]) ** 2).sum(0)
+    return total((points[:, index, None] - points[:, None]) ** 2)
 
 
 def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> Shares:
@@ -71,7 +71,7 @@ def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> S
     start = jnp.full_like(weights, jnp.inf)
     nearest, distances = jax.lax.scan(add, start, (draws.seeds, problem.space.live))
     shares = (distances == nearest).astype(weights.dtype)
-    shares /= shares.sum(0)
+    shares /= total(shares)
     if robust:
         apart = weights * (nearest > 0)
         typical = jnp.exp(safe_divide(matmul(apart, jnp.log(nearest + 1e-30)), apart.sum()))
@@ -86,16 +86,15 @@ def relocated(problem: Problem, weights: Array, seen: Review, draws: Draws, spli
     mixture explains worst.
     """
     rows, k = problem.rows, len(weights)
-    log_density = log_mixture(weights, seen.logs)
-    joint = weights[:, None] * density_ratio(seen.logs, log_density)
-    kept = jnp.log(jnp.clip(1 - joint, 1e-6, 1))
+    log_density, ratios = mix(weights, seen.logs)
+    kept = jnp.log(jnp.clip(1 - weights[:, None] * ratios, 1e-6, 1))
     cost = jnp.log1p(-jnp.minimum(weights, 0.999)) - matmul(kept, rows.weights)
     cost = jnp.where(seen.flaws > 0, 0, jnp.maximum(cost, 0))
     odds = problem.space.live * jax.lax.rsqrt(cost + 0.1 / problem.count)
     spare = jnp.arange(k) == weighted_quantile_rows(odds, draws.choices[:1])[0]
 
     others = jnp.where(spare, 0, weights + 1e-6 * problem.space.live)
-    shares = others[:, None] * density_ratio(seen.logs, log_mixture(others, seen.logs))
+    shares = others[:, None] * mix(others, seen.logs)[1]
     donor = weighted_quantile_rows(jnp.sqrt(others), draws.choices[1:2])[0]
     own = rows.weights * shares[donor]
     ends = _distances(problem, weighted_quantile_rows(own, draws.choices[2:]))
@@ -133,9 +132,8 @@ def _fit_shares(problem: Problem, shares: Shares) -> tuple[Array, Atom]:
     """The mass of each set of rows, and an atom with its moments."""
     rows, features = problem.rows, problem.features
     # An empty set gets the moments of all the data.
-    weighted = shares * rows.weights
-    mass = weighted.sum(1)
-    weighted = jnp.where(mass[:, None] > 0, weighted / mass[:, None], rows.weights)
+    mass = matmul(shares, rows.weights)
+    weighted = rows.weights * jnp.where(mass[:, None] > 0, shares / mass[:, None], 1)
     mean = matmul(weighted, features.T)
     centred = features - mean[..., None]
     covariance = matmul(centred * weighted[:, None], centred.mT)
