@@ -85,7 +85,7 @@ def fit(
         starts = 1
     if init is not None and starts == 1:
         key = None
-    elif key is None:
+    elif not eqx.is_array(key):
         raise TypeError("fit needs key=jax.random.key(0) to seed its starts, or init= alone.")
 
     sound = kernel.validate()
@@ -160,6 +160,8 @@ def _fit(
     rows, kernel, method, constraints, init, limits = cast(
         (rows, kernel, method, constraints, init, limits), dtype
     )
+    # Under an outer `jit` these may be constants, which XLA would fold row by row, for seconds.
+    rows = jax.lax.optimization_barrier(rows)
     count, rows = rows.weights.sum(), rows.normalised()
     units = choose_units(kernel, rows)
     standard, own_kernel = units.standardise(rows), kernel.rescaled(units.scale)
@@ -173,9 +175,7 @@ def _fit(
 
     first = None
     if init is not None:
-        # EM cannot move a weight off zero, so an empty atom starts with a little.
-        shares = jnp.where(init.weights > 0, init.weights, 1e-3 / k)
-        first = space.nearest(shares, units.standardise_atoms(kernel, init.atoms))
+        first = space.start_at(init.weights, units.standardise_atoms(kernel, init.atoms))
     limits = Limits(limits.tolerance, jnp.minimum(limits.max_steps, 2**30).astype(jnp.int32))
     plan = Plan(key, first, limits, optimizer, starts, constraints.limits is None)
     solution = solve(problem, plan)

@@ -60,7 +60,7 @@ class Rows(eqx.Module):
         count = -(-self.size // max(budget // width, 256))
         if count == 1:
             return function(self)
-        length = -(-self.size // count)
+        length = 32 * -(-self.size // (32 * count))
 
         @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
         def on_block(number: Array) -> T:

@@ -18,9 +18,9 @@ from mixot.rkhs import Gaussian
 LOG_2PI = math.log(2 * math.pi)
 
 
-def saturate(z: Array) -> Array:
-    """Standard scores, capped so that their squares and derivatives stay finite."""
-    cap = float(jnp.finfo(z.dtype).max) ** 0.25
+def saturate(z: Array, power: int = 1) -> Array:
+    """Powers of standard scores, capped so that log densities and their derivatives stay finite."""
+    cap = float(jnp.finfo(z.dtype).max) ** (power / 4)
     return jnp.where(abs(z) > cap, cap, z)
 
 

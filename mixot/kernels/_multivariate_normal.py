@@ -1,4 +1,4 @@
-from typing import Literal
+from typing import Literal, get_args
 
 import equinox as eqx
 import jax
@@ -37,9 +37,9 @@ class MultivariateNormal(GaussianKernel):
     covariance: Structure = eqx.field(static=True, default="full")
 
     def __check_init__(self) -> None:
-        if self.covariance not in ("full", "diag", "spherical", "tied"):
+        if self.covariance not in get_args(Structure):
             raise ValueError(
-                f"covariance must be 'full', 'diag', 'spherical' or 'tied', not {self.covariance!r}."
+                f"covariance must be one of {get_args(Structure)}, not {self.covariance!r}."
             )
 
     @property
@@ -91,7 +91,7 @@ class MultivariateNormal(GaussianKernel):
             return super().log_densities(atoms, x, known)
         whitener, log_normaliser = jax.vmap(self._whitener, (0, None))(atoms, known)
         z = matmul(whitener, _centred(x, atoms["mean"]))
-        return log_normaliser[:, None] - 0.5 * jnp.sum(saturate(z) ** 2, axis=1)
+        return log_normaliser[:, None] - 0.5 * saturate(jnp.sum(z**2, axis=1), power=2)
 
     def _whitener(self, atom: Atom, known: Known) -> tuple[Float[Array, "d d"], Scalar]:
         """The inverse Cholesky factor of a row's observed cells, and its density's constant."""

@@ -69,7 +69,8 @@ class MLE(Method):
                 """The mean of ∇²f / p_G, where ∇²f = f (∇log f ∇log fᵀ + ∇²log f)."""
                 if q <= FEW:
                     terms = slope[:, None] * score + ratio * row_bends(logs, own)
-                    return matmul(terms, block.weights)
+                    # Far from a narrow atom the bend overflows, where the density is long gone.
+                    return matmul(jnp.where(ratio > 0, terms, 0), block.weights)
                 *_, own_bend = second_order(lambda a: matmul(logs(a), ratio * block.weights), own)
                 return matmul(slope * block.weights, score.T) + own_bend
 

@@ -106,4 +106,5 @@ def _damped_move(space: Space, point: Point, factor: Array) -> tuple[Parameters,
     start = jnp.zeros_like(parameters), free, factor, False
     move, _, factor, _ = jax.lax.while_loop(lambda state: ~state[3], attempt, start)
     move = space.balance(pivot, jnp.nan_to_num(move))
+    move = space.share_out(parameters, move)
     return move * space.reach(parameters, move), factor

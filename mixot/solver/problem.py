@@ -1,5 +1,7 @@
 """A loss on free parameters: all that the solver's steps see."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ class Problem(eqx.Module):
     Attributes:
         count: How many observations the rows stand for.
         ruler: The length, in each column, by which starts measure distances between rows.
+        sampled: Whether the rows are a sample of the observations.
     """
 
     method: Method
@@ -27,9 +30,20 @@ class Problem(eqx.Module):
     space: Space
     count: Float[Array, ""]
     ruler: Array
+    sampled: bool = eqx.field(static=True, default=False)
 
-    def on(self, rows: Rows, count: Array) -> "Problem":
-        return Problem(self.method, self.kernel, rows, self.space, count, self.ruler)
+    def on(self, rows: Rows, sampled: bool = False) -> "Problem":
+        return dataclasses.replace(self, rows=rows, sampled=sampled)
+
+    def tallies(self, rows: Rows) -> Float[Array, " n"]:
+        """How many observations each row vouches for. A sampled row vouches only for itself."""
+        tallies = self.count * rows.weights
+        return jnp.minimum(tallies, 1) if self.sampled else tallies
+
+    @property
+    def evidence(self) -> Float[Array, ""]:
+        """How many observations the loss rests on."""
+        return jnp.minimum(self.count, self.rows.size) if self.sampled else self.count
 
     @property
     def features(self) -> Float[Array, "d n"]:

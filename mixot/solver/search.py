@@ -11,21 +11,22 @@ from mixot._arrays import eps, select
 from mixot.solver import starts
 from mixot.solver.descent import Descent
 from mixot.solver.problem import Problem
-from mixot.solver.review import Review, review
 from mixot.solver.space import Parameters
+from mixot.solver.spurious import find_flaws
 
 
 class Search(NamedTuple):
     """
     Attributes:
-        best: The descent to the best optimum so far, which `seen` reviews.
+        best: The descent to the best optimum so far.
+        flaws: What is spurious about each of its atoms.
         tried: How many starts have been descended.
         barren: How many since the best last improved.
         rivals: How many of all ended at another proper optimum.
     """
 
     best: Descent
-    seen: Review
+    flaws: Int[Array, " k"]
     tried: Int[Array, ""]
     barren: Int[Array, ""]
     rivals: Int[Array, ""]
@@ -34,7 +35,7 @@ class Search(NamedTuple):
 def search(
     problem: Problem,
     descend: Callable[[Parameters], Descent],
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | None,
     first: Parameters | None,
     count: int | None,
 ) -> Search:
@@ -44,6 +45,11 @@ def search(
     optimum moves to a badly fitted ball of rows, or splits another, or all start afresh.
     """
     k, dtype = problem.space.k, problem.rows.x.dtype
+    zero = jnp.zeros((), jnp.int32)
+    if key is None:
+        assert first is not None
+        descent = descend(first)
+        return Search(descent, find_flaws(problem, descent.best.parameters), zero + 1, zero, zero)
     # A Kronecker sequence spreads the starts, and costs one call of the generator for all.
     offset, stride = jax.random.uniform(key, (2, starts.Draws.size(k)), jnp.float32).astype(dtype)
 
@@ -52,30 +58,30 @@ def search(
         if count == 1:
             return starts.from_shares(problem, starts.seeded(problem, draws, True))
         turn = state.tried % 4
-        weights = state.best.best.parameters[:k]
+        optimum = state.best.best.parameters
         shares = jax.lax.cond(
             (turn == 0) | ~jnp.isfinite(state.best.best.value) | (problem.space.live.sum() == 1),
             lambda: starts.seeded(problem, draws, state.tried % 12 == 0),
-            lambda: starts.relocated(problem, weights, state.seen, draws, turn == 2),
+            lambda: starts.relocated(problem, optimum, state.flaws, draws, turn == 2),
         )
         start = starts.from_shares(problem, shares)
         return start if first is None else jnp.where(state.tried == 0, first, start)
 
     def attempt(state: Search) -> Search:
         descent = descend(propose(state))
-        seen = review(problem, descent.best.parameters)
+        flaws = find_flaws(problem, descent.best.parameters)
         value, held = descent.best.value, state.best.best.value
-        flaw, held_flaw = seen.flaws.max(), state.seen.flaws.max()
+        flaw, held_flaw = flaws.max(), state.flaws.max()
         gap = _agreement(problem, value)
         same = abs(value - held) <= gap
         better = jnp.where(
             flaw == held_flaw, (value < held) & ~same, flaw < held_flaw
         ) & jnp.isfinite(value)
         better |= ~jnp.isfinite(held)
-        best, seen = select(better, (descent, seen), (state.best, state.seen))
+        best, flaws = select(better, (descent, flaws), (state.best, state.flaws))
         rival = ~same & (flaw <= held_flaw) & (state.tried > 0)
         barren = jnp.where(better & ~same, 0, state.barren + 1)
-        return Search(best, seen, state.tried + 1, barren, state.rivals + rival)
+        return Search(best, flaws, state.tried + 1, barren, state.rivals + rival)
 
     def unfinished(state: Search) -> Bool[Array, ""]:
         if count is not None:
@@ -83,23 +89,21 @@ def search(
         return (state.tried == 0) | (state.barren < _patience(problem, state))
 
     parameters = jax.ShapeDtypeStruct(problem.space.lower.shape, dtype)
-    shapes = jax.eval_shape(lambda p: (descend(p), review(problem, p)), parameters)
-    descent, seen = jax.tree.map(jnp.zeros_like, shapes)
+    descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters))
     descent = descent._replace(best=descent.best._replace(value=jnp.full((), jnp.inf, dtype)))
-    zero = jnp.zeros((), jnp.int32)
-    start = Search(descent, seen, zero, zero, zero)
+    start = Search(descent, jnp.zeros(k, jnp.int32), zero, zero, zero)
     return attempt(start) if count == 1 else jax.lax.while_loop(unfinished, attempt, start)
 
 
 def _agreement(problem: Problem, value: Float[Array, ""]) -> Float[Array, ""]:
     """Losses this close belong to one optimum, or to two that no one could tell apart."""
-    return 0.005 / problem.count + 20 * eps(value) * (1 + abs(value))
+    return 0.005 / problem.evidence + 20 * eps(value) * (1 + abs(value))
 
 
 def _patience(problem: Problem, state: Search) -> Array:
     """How many starts in a row may fail to improve before the search ends."""
     k = problem.space.live.sum()
     base = (k - 1) * jnp.clip(2000 / problem.count, 1.5, 4)
-    flawed = state.seen.flaws.max() > 0
+    flawed = state.flaws.max() > 0
     patience = jnp.minimum(base + 3 * state.rivals + 8 * flawed, 12 * k)
     return jnp.where(state.tried < 40 * k, patience, 0)

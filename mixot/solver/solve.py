@@ -14,14 +14,15 @@ from mixot.solver.em import AcceleratedEM
 from mixot.solver.newton import Newton
 from mixot.solver.optimizers import Optimizer
 from mixot.solver.problem import Problem
-from mixot.solver.review import review
 from mixot.solver.search import search
 from mixot.solver.space import Parameters
 from mixot.solver.summary import summarise
 from mixot.solver.tidy import tidy
 from mixot.status import Status
 
+# EM opens a descent for this many steps, or until one lowers the loss by less than this.
 _WARM_UP_STEPS = 8
+_WARM_UP_GAIN = 1e-4
 
 
 class Plan(eqx.Module):
@@ -70,29 +71,27 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
     rows, limits = problem.rows, plan.limits
     # A row without weight may lie anywhere. Move it where it can do no harm.
     index = jnp.where(rows.weights > 0, jnp.arange(rows.size), jnp.argmax(rows.weights))
-    problem = problem.on(rows.take(index, rows.weights), problem.count)
+    problem = problem.on(rows.take(index, rows.weights))
 
-    if plan.init is not None and plan.starts == 1:
-        tried, descent = jnp.ones((), jnp.int32), _from_start(problem, plan, plan.init, limits)
-        steps, flaws = descent.steps, review(problem, descent.best.parameters).flaws
-    else:
-        assert plan.key is not None
-        summary = summarise(problem)
-        searched, rough = problem, limits
-        if summary is not None:
-            # Enough to rank the optima: the likelihood still to gain is far under 0.01.
-            tolerance = jnp.maximum(limits.tolerance, 1e-3 * jax.lax.rsqrt(summary.count + 100))
-            searched, rough = summary, limits._replace(tolerance=tolerance)
+    summary = summarise(problem)
+    if plan.key is None and summary is not None and summary.sampled:
+        # A sample could lead the user's only start to another optimum.
+        summary = None
+    searched, rough = problem, limits
+    if summary is not None:
+        # Enough to rank the optima: the likelihood still to gain is far under 0.01.
+        tolerance = jnp.maximum(limits.tolerance, 1e-3 * jax.lax.rsqrt(summary.evidence + 100))
+        searched, rough = summary, limits._replace(tolerance=tolerance)
 
-        def from_start(start: Parameters) -> Descent:
-            return _from_start(searched, plan, start, rough)
+    def from_start(start: Parameters) -> Descent:
+        return _from_start(searched, plan, start, rough)
 
-        found = search(searched, from_start, plan.key, plan.init, plan.starts)
-        tried, flaws, descent, steps = found.tried, found.seen.flaws, found.best, found.best.steps
-        if summary is not None:
-            rest = limits._replace(max_steps=limits.max_steps - steps)
-            descent = descend(_stepper(problem, plan, descent.best), descent.best.parameters, rest)
-            steps += descent.steps
+    descent, flaws, tried, *_ = search(searched, from_start, plan.key, plan.init, plan.starts)
+    steps = descent.steps
+    if summary is not None:
+        rest = limits._replace(max_steps=limits.max_steps - steps)
+        descent = descend(_stepper(problem, plan, descent.best), descent.best.parameters, rest)
+        steps += descent.steps
 
     status = judge(descent.best, steps, limits)
     converged: Bool[Array, ""] = status == Status.CONVERGED
@@ -119,7 +118,18 @@ def _from_start(problem: Problem, plan: Plan, start: Parameters, limits: Limits)
     stepper = _stepper(problem, plan)
     if not (isinstance(stepper, Newton) and problem.has_em):
         return descend(stepper, start, limits)
-    spent = jnp.minimum(_WARM_UP_STEPS, limits.max_steps)
-    start = jax.lax.fori_loop(0, spent, lambda _, current: problem.em_step(current)[1], start)
+
+    def warm_up(state: tuple) -> tuple:
+        spent, current, value, _ = state
+        reached, following, _ = problem.em_step(current)
+        return spent + 1, following, reached, value - reached
+
+    def gaining(state: tuple) -> Bool[Array, ""]:
+        return (state[0] < jnp.minimum(_WARM_UP_STEPS, limits.max_steps)) & (
+            state[3] > _WARM_UP_GAIN
+        )
+
+    unknown = jnp.full((), jnp.inf, start.dtype)
+    spent, start, *_ = jax.lax.while_loop(gaining, warm_up, (jnp.int32(0), start, unknown, unknown))
     descent = descend(stepper, start, limits._replace(max_steps=limits.max_steps - spent))
     return descent._replace(steps=descent.steps + spent)

@@ -31,6 +31,11 @@ class Layout(eqx.Module):
         return np.concatenate([np.full(part.size, part.shared) for part in self.domain.parts])
 
     @property
+    def is_own(self) -> Bool[np.ndarray, "1+q 1"]:
+        """The rows of a table that hold a coordinate of each atom's own."""
+        return ~np.append(True, self.shared)[:, None]
+
+    @property
     def position(self) -> Int[np.ndarray, "1+q k"]:
         own = ~np.append(False, self.shared)[:, None] | (np.arange(self.k) == 0)
         return own.cumsum().reshape(own.shape) - 1
@@ -155,6 +160,17 @@ class Space(eqx.Module):
         parameters = layout.gather(jnp.concatenate([self._fill(weights)[None], coordinates]))
         return jnp.maximum(parameters, self.lower_at(parameters))
 
+    def start_at(self, weights: Array, atoms: Any) -> Parameters:
+        """A user's start, off the saddles that steps cannot leave: empty and identical atoms."""
+        parameters = self.nearest(jnp.where(weights > 0, weights, 1e-3 / self.k), atoms)
+        layout, table = self.layout, self.layout.table(parameters)
+        twins = (table[1:, :, None] == table[1:, None]).all(0) & self.live
+        order = np.arange(self.k)
+        rank = (twins * np.sign(order[:, None] - order)).sum(1) / self.k
+        nudge = 0.2 * layout.gather(jnp.where(layout.is_own, rank, 0)).astype(parameters.dtype)
+        nudged = parameters + nudge * jnp.where(layout.marked("is_scale"), parameters, 1)
+        return self.project(nudged)
+
     def _fill(self, shares: Array) -> Array:
         """The weights above their minima that are otherwise proportional to `shares`."""
         if not self.has_min_weight:
@@ -190,6 +206,15 @@ class Space(eqx.Module):
         """The length of `step` in the metric, leaving out what rounding would swallow."""
         visible = jnp.where(abs(step) <= eps(step) * abs(parameters), 0, step)
         return jnp.sqrt(jnp.sum((metric + jnp.finfo(metric.dtype).tiny) * visible * visible))
+
+    def share_out(self, parameters: Parameters, move: Parameters) -> Parameters:
+        """`move`, with each atom's own step spread over the weight that it is about to gain.
+
+        A linear model sees only weight times step, so it would throw a light atom far away.
+        """
+        weights, gain = parameters[: self.k], move[: self.k]
+        share = jnp.where(gain > 0, weights / (weights + gain), 1)
+        return move * self.layout.gather(jnp.where(self.layout.is_own, share, 1))
 
     def reach(self, parameters: Parameters, move: Parameters) -> Float[Array, ""]:
         """The share of `move` that stays feasible, and lets no scale or weight fall tenfold.

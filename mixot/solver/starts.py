@@ -13,7 +13,6 @@ from mixot._arrays import matmul, safe_divide, total, weighted_quantile_rows
 from mixot._density import mix
 from mixot.domains import Atom
 from mixot.solver.problem import Problem
-from mixot.solver.review import Review
 from mixot.solver.space import Parameters
 
 Shares = Float[Array, "k n"]
@@ -79,22 +78,26 @@ def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> S
     return shares
 
 
-def relocated(problem: Problem, weights: Array, seen: Review, draws: Draws, split: Array) -> Shares:
+def relocated(
+    problem: Problem, optimum: Parameters, flaws: Array, draws: Draws, split: Array
+) -> Shares:
     """Take away an atom that the others can spare, and use it elsewhere.
 
     It takes half of another atom's rows if `split`, and otherwise the ball of rows that the
     mixture explains worst.
     """
-    rows, k = problem.rows, len(weights)
-    log_density, ratios = mix(weights, seen.logs)
+    rows, measure = problem.rows, problem.space.layout.measure(optimum)
+    weights, k = measure.weights, measure.k
+    logs = problem.kernel.log_densities(measure.atoms, rows.x, rows.known)
+    log_density, ratios = mix(weights, logs)
     kept = jnp.log(jnp.clip(1 - weights[:, None] * ratios, 1e-6, 1))
     cost = jnp.log1p(-jnp.minimum(weights, 0.999)) - matmul(kept, rows.weights)
-    cost = jnp.where(seen.flaws > 0, 0, jnp.maximum(cost, 0))
+    cost = jnp.where(flaws > 0, 0, jnp.maximum(cost, 0))
     odds = problem.space.live * jax.lax.rsqrt(cost + 0.1 / problem.count)
     spare = jnp.arange(k) == weighted_quantile_rows(odds, draws.choices[:1])[0]
 
     others = jnp.where(spare, 0, weights + 1e-6 * problem.space.live)
-    shares = others[:, None] * mix(others, seen.logs)[1]
+    shares = others[:, None] * mix(others, logs)[1]
     donor = weighted_quantile_rows(jnp.sqrt(others), draws.choices[1:2])[0]
     own = rows.weights * shares[donor]
     ends = _distances(problem, weighted_quantile_rows(own, draws.choices[2:]))
@@ -124,7 +127,7 @@ def _worst_ball(problem: Problem, log_density: Array, draws: Draws) -> Float[Arr
     excess = jnp.minimum(logs - log_density, 3 if problem.method.is_robust else 25)
     share = mass[:, None] / 3
     gain = matmul(jnp.log1p(share * (jnp.exp(excess) - 1)), rows.weights)
-    enough = mass * problem.count > rows.columns + 1.5
+    enough = matmul(inside, problem.tallies(rows)) > rows.columns + 1.5
     return 0.8 * inside[jnp.argmax(jnp.where(enough & jnp.isfinite(gain), gain, -jnp.inf))]
 
 

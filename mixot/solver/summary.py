@@ -1,5 +1,7 @@
 """A few weighted rows that stand in for many while the solver searches."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -17,11 +19,11 @@ def summarise(problem: Problem) -> Problem | None:
         if rows.size <= 16 * cells:
             return None
         nodes, weights = _gauss_nodes(rows.x.ravel(), rows.weights, cells)
-        return problem.on(Rows(nodes.reshape(-1, *rows.x.shape[1:]), weights, {}), problem.count)
+        return problem.on(Rows(nodes.reshape(-1, *rows.x.shape[1:]), weights, {}))
     size = max(2048, 32 * layout.k * rows.columns)
     if rows.size <= 2 * size:
         return None
-    return problem.on(_subsample(problem, size), jnp.minimum(problem.count, size))
+    return problem.on(_subsample(problem, size), sampled=True)
 
 
 def _even_levels(count: int, dtype: jnp.dtype) -> Float[Array, " count"]:
@@ -44,18 +46,14 @@ def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Arr
     grid = jnp.clip(safe_divide(x - low, high - low) * cells, 0, cells - 1).astype(jnp.int32)
     cell = grid + (x > edges[:, None]).sum(0, dtype=jnp.int32)
 
-    def totals(*columns: Array) -> Array:
-        return jax.ops.segment_sum(
-            jnp.stack(columns, 1), cell, 2 * cells, mode="promise_in_bounds"
-        ).T
+    def in_cells(reduce: Callable, values: Array) -> Array:
+        return reduce(values, cell, 2 * cells, mode="promise_in_bounds")
 
-    mass, first = totals(weights, weights * x)
-    centre = jnp.where(mass > 0, first / mass, low)
+    # Moments about a row of the same cell keep their digits.
+    centre = jnp.maximum(in_cells(jax.ops.segment_max, x), low)
     offset = x - centre.at[cell].get(mode="promise_in_bounds")
-    weighted = weights * offset
-    drift, second, third = safe_divide(
-        totals(weighted, weighted * offset, weighted * offset**2), mass
-    )
+    mass, *sums = (in_cells(jax.ops.segment_sum, weights * offset**power) for power in range(4))
+    drift, second, third = (safe_divide(total, mass) for total in sums)
     variance = jnp.maximum(second - drift**2, 0)
     lean = safe_divide(third - drift * (3 * variance + drift**2), 2 * variance)
     lean = jnp.where(variance > 1e-3 * second, lean, 0)
@@ -66,7 +64,7 @@ def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Arr
 
 
 def _subsample(problem: Problem, size: int) -> Rows:
-    """An importance sample, a quarter of which favours far rows so that no small cluster is lost."""
+    """An importance sample. A quarter of it favours far rows, or a small cluster could be lost."""
     rows = problem.rows
     features = problem.features / problem.ruler.ravel()[:, None]
     centre = (features * rows.weights).sum(1, keepdims=True)
