@@ -61,6 +61,7 @@ class Rows(eqx.Module):
         if count == 1:
             return function(self)
         length = 32 * -(-self.size // (32 * count))
+        count = -(-self.size // length)
 
         @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
         def on_block(number: Array) -> T:
