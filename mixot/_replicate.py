@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from mixot._arrays import is_concrete
+from mixot._fingerprint import fingerprint
 
 Result = TypeVar("Result")
 
@@ -88,14 +89,23 @@ def _as_count(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Batch:
     """`width` replicates as a program. Two are equal if they compute the same thing."""
 
-    jaxpr: Jaxpr = dataclasses.field(compare=False)
-    outputs: list[jax.ShapeDtypeStruct] = dataclasses.field(compare=False)
+    jaxpr: Jaxpr
+    outputs: list[jax.ShapeDtypeStruct]
     width: int
-    fingerprint: Hashable = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def _identity(self) -> Hashable:
+        return fingerprint(self.jaxpr)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Batch) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     def __call__(
         self, constants: list[Array], key: PRNGKeyArray, indices: UInt32[Array, " width"]
@@ -137,51 +147,12 @@ def _trace_batch(
 
     indices = jax.ShapeDtypeStruct((width,), np.uint32)
     closed, outputs = jax.make_jaxpr(batch, return_shape=True)(key, indices)
-    program = _Batch(closed.jaxpr, outputs, width, _fingerprint(closed.jaxpr))
-    return program, list(closed.consts), assemble
+    return _Batch(closed.jaxpr, outputs, width), list(closed.consts), assemble
 
 
 def _raw(leaf: Any) -> Array:
     """A leaf as an array that NumPy can hold."""
     return jax.random.key_data(leaf) if _is_typed_key(leaf) else jnp.asarray(leaf)
-
-
-def _fingerprint(part: Any) -> Hashable:
-    """A value that two programs share only if they compute the same thing."""
-    if isinstance(part, ClosedJaxpr):
-        return _jaxpr_fingerprint(part.jaxpr), tuple(map(_contents, part.consts))
-    if isinstance(part, Jaxpr):
-        return _jaxpr_fingerprint(part)
-    if isinstance(part, tuple | list):
-        return tuple(map(_fingerprint, part))
-    return part
-
-
-def _jaxpr_fingerprint(jaxpr: Jaxpr) -> Hashable:
-    numbers = {}
-
-    def name(variable: Any) -> Hashable:
-        if isinstance(variable, Literal):
-            return variable.aval, _contents(variable.val)
-        return variable.aval, numbers.setdefault(variable, len(numbers))
-
-    def describe(equation: Any) -> Hashable:
-        params = equation.params
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"):
-            # Their rules are new closures at each trace, and play no part once it is over.
-            params = {"call": params.get("call_jaxpr", params.get("call"))}
-        variables = tuple(map(name, [*equation.invars, *equation.outvars]))
-        return equation.primitive, variables, _fingerprint(sorted(params.items()))
-
-    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-    return inputs, tuple(map(describe, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
-
-
-def _contents(value: Any) -> Hashable:
-    if not is_concrete(value):
-        return id(value)
-    with jax.ensure_compile_time_eval():
-        return np.asarray(jax.random.key_data(value) if _is_typed_key(value) else value).tobytes()
 
 
 def _bytes(array: Any) -> int:
