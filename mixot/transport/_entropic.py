@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import eps, matmul, select
 
-SINKHORN_ITERATIONS = 200
-# ε falls from the largest cost to its target over this many of them.
-ANNEALING_ITERATIONS = 150
+# ε falls from the largest cost to its target by this factor a stage.
+ANNEALING = 2
+ITERATIONS_PER_STAGE = 5
 
 Rows = Float[Array, " n"]
 Columns = Float[Array, " m"]
@@ -53,21 +53,27 @@ def _sinkhorn(a: Rows, b: Columns, cost: Cells) -> Columns:
     """A rough dual for the columns."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*JAXopt is no longer maintained")
-        from ott.geometry.epsilon_scheduler import Epsilon
         from ott.geometry.geometry import Geometry
         from ott.problems.linear.linear_problem import LinearProblem
         from ott.solvers.linear.sinkhorn import Sinkhorn
 
     cost = jnp.where((a[:, None] > 0) & (b[None] > 0), cost, 0)
     first = jnp.maximum(cost.max(), 1)
-    schedule = Epsilon(jnp.ones_like(first))
-    schedule.init, schedule.decay = first, first ** (-1 / ANNEALING_ITERATIONS)
-    solver = Sinkhorn(min_iterations=SINKHORN_ITERATIONS, max_iterations=SINKHORN_ITERATIONS)
-    scaling = solver(LinearProblem(Geometry(cost, epsilon=schedule), a, b)).g
+    count = ITERATIONS_PER_STAGE
+    solver = Sinkhorn(min_iterations=count, inner_iterations=count, max_iterations=count)
+
+    # ott's own schedule cannot start from a traced ε.
+    def stage(state: tuple[Array, tuple[Rows, Columns]]) -> tuple[Array, tuple[Rows, Columns]]:
+        epsilon = jnp.maximum(state[0] / ANNEALING, 1)
+        geometry = Geometry(cost, epsilon=epsilon)  # pyright: ignore[reportArgumentType]
+        output = solver(LinearProblem(geometry, a, b), init=state[1])
+        return epsilon, (output.f, output.g)
+
+    start = first, (first * jnp.log(a), first * jnp.log(b))
+    _, (_, scaling) = jax.lax.while_loop(lambda s: (s[0] > 1) & (s[0] < jnp.inf), stage, start)
     # ott's potentials include the logarithms of the weights.
     g = jnp.where(b > 0, scaling - jnp.log(b), 0)
-    # Below a cost of one, their rounding exceeds what they add: a sweep from zero is better.
-    return jnp.where(first > 1, g - jnp.sum(b * g), 0)
+    return g - jnp.sum(b * g)
 
 
 def _log_mean_exp(values: Cells, weights: Columns) -> Rows:
@@ -102,32 +108,35 @@ def _newton(
     a: Rows, b: Columns, cost: Cells, g: Columns, max_steps: int
 ) -> tuple[_Duals, Bool[Array, ""]]:
     precision = eps(cost)
+    # The logarithms of light weights are large, and their rounding is a floor on the marginals.
+    tolerance = max(precision**0.75, 256 * precision)
 
     def shortfall(duals: _Duals) -> Columns:
         return jnp.where(b > 0, -jnp.expm1(_log_mean_exp(duals.log_ratio.T, a)), 0)
 
-    def converged(duals: _Duals) -> Bool[Array, ""]:
-        return abs(shortfall(duals)).max() <= precision**0.75
+    def unconverged(wanted: Columns) -> Bool[Array, ""]:
+        return ~(abs(wanted).max() <= tolerance)
 
-    def step(state: tuple[_Duals, Array, Array]) -> tuple[_Duals, Array, Array]:
-        duals, damping, steps = state
-        wanted = shortfall(duals)
-        damped = jnp.maximum(damping * abs(wanted).max(), 8 * precision)
-        dg = _column_change(duals.ratio, a, b, wanted, damped)
+    def step(state: tuple[_Duals, Columns, Array, Array]) -> tuple[_Duals, Columns, Array, Array]:
+        duals, wanted, damping, steps = state
+        error = abs(wanted).max()
+        dg = _column_change(duals.ratio, a, b, wanted, jnp.maximum(damping * error, 8 * precision))
         df = -_log_mean_exp(duals.log_ratio + dg[None], b)
-        gain = jnp.sum(a * df) + jnp.sum(b * dg)
-        accepted = gain >= -4 * precision * (1 + jnp.sum(b * abs(dg)))
-        duals = _sweep(select(accepted, duals.shifted(df, dg), duals), a, b)
-        damping = jnp.clip(damping * jnp.where(accepted, 1 / 3, 4), precision, 1 / precision)
-        return duals, damping, steps + 1
+        gain, noise = jnp.sum(a * df) + jnp.sum(b * dg), 4 * precision * (1 + jnp.sum(b * abs(dg)))
+        duals = _sweep(select(gain >= -noise, duals.shifted(df, dg), duals), a, b)
+        wanted = shortfall(duals)
+        # The objective is blind to light atoms, so within its rounding the marginals judge a step.
+        overshot = (gain < -noise) | ((gain <= noise) & (abs(wanted).max() > 1.1 * error))
+        damping = jnp.clip(damping * jnp.where(overshot, 4, 1 / 3), precision, 1 / precision)
+        return duals, wanted, damping, steps + 1
 
-    start = _balance_rows(_Duals(jnp.zeros_like(a), g, g[None] - cost), b)
-    duals, _, _ = jax.lax.while_loop(
-        lambda state: ~converged(state[0]) & (state[2] < max_steps),
+    start = _sweep(_balance_rows(_Duals(jnp.zeros_like(a), g, g[None] - cost), b), a, b)
+    duals, wanted, _, _ = jax.lax.while_loop(
+        lambda state: unconverged(state[1]) & (state[3] < max_steps),
         step,
-        (_sweep(start, a, b), jnp.ones((), cost.dtype), 0),
+        (start, shortfall(start), jnp.ones((), cost.dtype), jnp.zeros((), int)),
     )
-    return _sweep(duals, a, b), converged(duals)
+    return _sweep(duals, a, b), ~unconverged(wanted)
 
 
 @jax.custom_jvp

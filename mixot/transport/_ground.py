@@ -32,7 +32,7 @@ def user_displacement(cost: Callable[[Atom, Atom], Array], x: Atom, y: Atom) -> 
     return jnp.where(value >= 0, value, jnp.nan)[None]
 
 
-def _over_components(combine: Callable, vectors: Float[Array, "*rest d"]) -> Float[Array, "*rest"]:
+def _over_components(combine: jnp.ufunc, vectors: Float[Array, "*rest d"]) -> Float[Array, "*rest"]:
     """A reduction of the last axis. Written out, a short one fuses with its neighbours."""
     if vectors.shape[-1] > 4:
         return combine.reduce(vectors, axis=-1)
@@ -47,7 +47,7 @@ def lengths(displacement: Float[Array, "*rest d"]) -> Float[Array, "*rest"]:
 
 
 def positive_or_one(scale: Array) -> Array:
-    return jnp.where(scale > 0, scale, 1)
+    return jnp.where((scale > 0) & (scale < jnp.inf), scale, 1)
 
 
 def powers(

@@ -32,7 +32,7 @@ def as_order(r: Any) -> float:
     if not is_concrete(r):
         raise TypeError("r must be a Python number, not a traced one. Make it a static argument.")
     real = isinstance(r, numbers.Real) or (np.ndim(r) == 0 and np.asarray(r).dtype.kind in "iuf")
-    if not (real and 1 <= r < math.inf):
+    if not (real and 1 <= float(r) < math.inf):
         raise ValueError(f"r must be a finite number, at least 1, not {r!r}.")
     return float(r)
 

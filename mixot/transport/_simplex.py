@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from mixot.transport._mass import discard_rounding
 
@@ -117,27 +117,14 @@ def members(cuts: UInt32[Array, "words *rest"], atoms: int) -> Bool[Array, "atom
     return jax.lax.collapse((cuts[:, None] >> shifts[None]) & 1, 0, 2)[:atoms] == 1
 
 
-def _reduce(combine, values: Array) -> Array:
-    """A reduction over the first axis. Written out, a short one fuses and vectorises."""
-    if len(values) <= 16:
-        return functools.reduce(combine, list(values))
-    return {jnp.minimum: jnp.min, jnp.maximum: jnp.max, jnp.add: jnp.sum}[combine](
-        values, axis=0
-    ).astype(values.dtype)
-
-
-_min = functools.partial(_reduce, jnp.minimum)
-_max = functools.partial(_reduce, jnp.maximum)
-_sum = functools.partial(_reduce, jnp.add)
-
-
 def _positions(size: int) -> Int[Array, "size 1"]:
     return jnp.arange(size, dtype=np.int32)[:, None]
 
 
 def _argmin(values: Array) -> tuple[Array, Int[Array, " lanes"]]:
-    least = _min(values)
-    return least, _min(jnp.where(values == least[None], _positions(len(values)), len(values) - 1))
+    """Two plain reductions, which vectorise where `argmin` does not."""
+    least = values.min(0)
+    return least, jnp.where(values == least[None], _positions(len(values)), len(values) - 1).min(0)
 
 
 def _pick(values: Array, index: Int[Array, " lanes"]) -> Array:
@@ -150,10 +137,12 @@ def _take(values: Array, indices: Int[Array, "edges lanes"]) -> Array:
     return jnp.take_along_axis(values, indices, axis=0, mode="promise_in_bounds")
 
 
-def _cheapest_cell(costs: Array) -> tuple[Array, Int[Array, " lanes"], Int[Array, " lanes"]]:
-    """The least of `costs`, of shape (n, m, lanes), with its row and its column."""
-    least, column = _argmin(_min(costs))
-    return least, _argmin(_pick(costs.swapaxes(0, 1), column))[1], column
+def _cheapest_cell(
+    costs: Shaped[Array, "n m lanes"], u: Shaped[Array, "n lanes"], v: Shaped[Array, "m lanes"]
+) -> tuple[Array, Int[Array, " lanes"], Int[Array, " lanes"]]:
+    """The least cost_ij + u_i + v_j, with its row and its column."""
+    least, column = _argmin((costs + u[:, None]).min(0) + v)
+    return least, _argmin(_pick(costs.swapaxes(0, 1), column) + u)[1], column
 
 
 def _holds(cuts: UInt32[Array, "words edges lanes"], atom: Int[Array, " lanes"]) -> Array:
@@ -171,8 +160,8 @@ def _greedy_tree(weights: Float[Array, "atoms lanes"], ground: Float[Array, "n m
 
     def fill(state: tuple[Array, Array, Array], edge: Array):
         left, below, open_rows = state  # `left` is −1 at an exhausted atom.
-        is_open = (left[:n, None] >= 0) & (left[None, n:] >= 0)
-        _, row, column = _cheapest_cell(jnp.where(is_open, ground, jnp.inf))
+        barred = jnp.where(left < 0, jnp.inf, jnp.zeros_like(left))
+        _, row, column = _cheapest_cell(ground, barred[:n], barred[n:])
         supply, demand = _pick(left, row), _pick(left, n + column)
         open_columns = n + m - edge - open_rows
         row_ends = (open_columns == 1) | ((supply <= demand) & (open_rows > 1))
@@ -189,7 +178,7 @@ def _greedy_tree(weights: Float[Array, "atoms lanes"], ground: Float[Array, "n m
     start = weights, jnp.tile(alone, lanes), jnp.full(lanes, n, np.int32)
     _, (cells, cuts, flow, row_ends) = jax.lax.scan(fill, start, atoms[:-1, 0])
     cuts = cuts.swapaxes(0, 1)
-    size = _sum(jax.lax.population_count(cuts)).astype(np.int32)
+    size = jax.lax.population_count(cuts).sum(0, dtype=np.int32)
     # With every flow positive, the tree is feasible whatever the signs of the extra flows.
     limits = jnp.finfo(flow.dtype)
     flow = jnp.maximum(flow, limits.tiny / limits.eps)
@@ -204,7 +193,7 @@ def _pivot_to_optimum(
     edge_bits = (n + m).bit_length()
 
     def price(potential: Array) -> tuple[Array, Array, Array]:
-        return _cheapest_cell(costs - potential[:n, None] + potential[None, n:])
+        return _cheapest_cell(costs, -potential[:n], potential[n:])
 
     def pivot(state):
         tree, potential, (reduced, row, column), pivots_left = state
@@ -212,9 +201,9 @@ def _pivot_to_optimum(
         loss = improves * jnp.sign(tree.extra)
         loss *= _holds(tree.cuts, row) - _holds(tree.cuts, n + column)
         # The edge that empties first leaves. The extra flows break ties, and are all different.
-        flow = _min(jnp.where(loss > 0, tree.flow, 2))[None]
+        flow = jnp.where(loss > 0, tree.flow, 2).min(0)[None]
         tied = (loss > 0) & (tree.flow == flow)
-        winner = _min(jnp.where(tied, (tree.extra << edge_bits) | edges, 1 << 30))
+        winner = jnp.where(tied, (tree.extra << edge_bits) | edges, 1 << 30).min(0)
         extra, leaving = (winner >> edge_bits)[None], winner & ((1 << edge_bits) - 1)
         cut = _pick(tree.cuts.swapaxes(0, 1), leaving)
         # The entering edge takes the slot of the leaving one, whose cut it shares.
@@ -231,7 +220,7 @@ def _pivot_to_optimum(
         return tree, potential, price(potential), pivots_left - 1
 
     signed = jnp.sign(tree.extra).astype(costs.dtype) * _take(costs.reshape(n * m, -1), tree.cells)
-    potential = _sum(jnp.where(members(tree.cuts, n + m).swapaxes(0, 1), signed[:, None], 0))
+    potential = jnp.where(members(tree.cuts, n + m), signed[None], 0).sum(1, dtype=costs.dtype)
     tree, _, (reduced, _, _), pivots_left = jax.lax.while_loop(
         lambda state: (state[2][0] < 0).any() & (state[3] > 0),
         pivot,
@@ -246,12 +235,10 @@ def _settled_flow(
     """Flows from the weights on the lighter side of each cut, free of the pivots' rounding."""
     n, m = len(a), len(b)
     inside = members(tree.cuts, n + m)
-    lighter = _sum(jnp.where(inside, jnp.concatenate([a, b])[:, None], 0)) <= 1
+    lighter = jnp.where(inside, jnp.concatenate([a, b])[:, None], 0).sum(0) <= 1
     side = inside == lighter[None]
-    supply, demand = (
-        _sum(jnp.where(side[:n], a[:, None], 0)),
-        _sum(jnp.where(side[n:], b[:, None], 0)),
-    )
+    supply = jnp.where(side[:n], a[:, None], 0).sum(0)
+    demand = jnp.where(side[n:], b[:, None], 0).sum(0)
     flow = jnp.where(lighter == (tree.extra > 0), supply - demand, demand - supply)
     rows = jax.lax.div(tree.cells, np.int32(m))
     lighter_atom = jnp.minimum(_take(a, rows), _take(b, tree.cells - rows * m))
@@ -272,7 +259,7 @@ def _solve(
     integer = np.dtype(f"int{8 * ground.dtype.itemsize}")
     # A reduced cost is at most `cap` costs, so it cannot overflow.
     levels = np.iinfo(integer).max // (cap + 1)
-    largest = _max(_max(ground))
+    largest = ground.max((0, 1))
 
     def relative(distance: Array, scale: Array) -> Array:
         ratio = distance / jnp.where(scale > 0, scale, 1)
@@ -288,7 +275,7 @@ def _solve(
         )
         flow = _settled_flow(tree, a, b, precision)
         basis = Basis(tree.cells, tree.cuts, jnp.sign(tree.extra), flow, scale, optimal)
-        used = _max(jnp.where(flow > 0, _take(ground.reshape(n * m, lanes), tree.cells), 0))
+        used = jnp.where(flow > 0, _take(ground.reshape(n * m, lanes), tree.cells), 0).max(0)
         coarse = optimal & (REFINEMENT * cap * relative(used, scale) < top)
         return basis, tree, jnp.where(coarse, used, scale), coarse.any(), pivots_left
 

@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import ot
+import pytest
+from transport_cases import (
+    all_finite,
+    assert_derivatives,
+    awkward_measures,
+    batch_of,
+    euclidean,
+    members,
+    pot_cost,
+    random_measure,
+)
+
+import mixot as mx
+from mixot.measure import assemble
+from mixot.transport import sinkhorn_divergence
+
+
+def pot_entropic(a, x, b, y, epsilon):
+    cost = euclidean(x, y) ** 2
+    plan = ot.sinkhorn(a, b, cost, epsilon, "sinkhorn_log", numItermax=20_000, stopThr=1e-9)
+    return np.sum(plan * (cost + epsilon * np.log(plan / np.outer(a, b))))
+
+
+def pot_divergence(a, x, b, y, epsilon):
+    within = pot_entropic(a, x, a, x, epsilon) + pot_entropic(b, y, b, y, epsilon)
+    return pot_entropic(a, x, b, y, epsilon) - within / 2
+
+
+def test_against_pot_and_between_its_limits(dtype):
+    G, H = random_measure(0, 4, 2, batch=(500,)), random_measure(1, 4, 2, batch=(500,))
+    expected = [pot_divergence(*pair, 3.0) for pair in members(G[:5], H[:5])]
+    np.testing.assert_allclose(sinkhorn_divergence(G, H, 2, 3.0)[:5], expected, rtol=1e-5)
+
+    exact = [pot_cost(a, b, euclidean(x, y) ** 2) for a, x, b, y in members(G, H)]
+    np.testing.assert_allclose(sinkhorn_divergence(G, H, 2, 1e-4), exact, atol=2e-4)
+    mean_gaps = [np.sum((a @ x - b @ y) ** 2) for a, x, b, y in members(G, H)]
+    np.testing.assert_allclose(sinkhorn_divergence(G, H, 2, 1e8), mean_gaps, atol=1e-5)
+
+    # The entropy of four atoms is at most log 4, so the divergence stays near the exact value.
+    G, H = awkward_measures(2, 500, 4, 4, 2)
+    values = np.asarray(sinkhorn_divergence(G, H))
+    for value, (a, x, b, y) in zip(values, members(G, H), strict=True):
+        cost = euclidean(x, y) ** 2
+        assert value >= 0
+        assert abs(value - pot_cost(a, b, cost)) <= 0.05 * (a @ cost @ b) * np.log(4)
+
+    failed = assemble(G.weights.at[0].set(np.nan), G.atoms, None)
+    np.testing.assert_array_equal(sinkhorn_divergence(failed, H), np.r_[np.nan, values[1:]])
+
+
+def test_hard_cases(dtype):
+    same = ([0.1, 0.2, 0.7], [3.0, -1.0, 0.5])
+    cases = [
+        (([0.5, 0.5], [0, 1]), ([1], [0]), 1, 0.310057),
+        (([1, 0], [0, 1]), ([0, 1], [0, 1]), 1e-4, 1),
+        (([1], [10000]), ([1], [10001]), 1, 1),
+        (([1], [1]), ([1], [1.0001]), 1, (float(dtype(1.0001)) - 1) ** 2),
+        (([1 - 1e-8, 1e-8], [0, 1e4]), ([1], [0]), 1e-2, 1),
+        (same, same, 0.1, 0),
+    ]
+    G, H = batch_of(*(case[:2] for case in cases))
+    divergence = jax.value_and_grad(lambda G, H, e: sinkhorn_divergence(G, H, 2, e), (0, 1, 2))
+    values, gradients = jax.jit(jax.vmap(divergence))(G, H, np.array([case[2] for case in cases]))
+    np.testing.assert_allclose(values, [case[3] for case in cases], rtol=1e-5)
+    assert all_finite(gradients)
+    np.testing.assert_allclose(gradients[0].atoms[2, 0], -2, rtol=1e-5)
+
+
+def test_two_derivatives_pass_through_the_default_epsilon(x64):
+    assert_derivatives(sinkhorn_divergence, random_measure(0, 3), random_measure(1, 3), second=True)
+
+
+def test_a_solve_that_did_not_converge_says_so():
+    G, H = random_measure(0, 4, 2), random_measure(1, 4, 2)
+    with pytest.raises(RuntimeError, match="did not converge"):
+        sinkhorn_divergence(G, H, 2, 1e-4, max_steps=0)
+
+
+@pytest.mark.parametrize("epsilon", [0, -1, np.inf, np.nan, [1, 2]])
+def test_a_bad_epsilon_is_refused(epsilon):
+    point = mx.MixingMeasure([1], [0])
+    with pytest.raises(ValueError, match="epsilon must be"):
+        sinkhorn_divergence(point, point, epsilon=epsilon)
