@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mixot._arrays import as_numbers, cast, frozen, is_concrete
 from mixot._intake import compact, read_rows
+from mixot._programs import bounded_jit
 from mixot.data import OBSERVED, Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, assemble, conform
@@ -143,7 +144,7 @@ def _read_limits(tolerance: Any, max_steps: Any, dtype: Any, optimizer: Any) -> 
     return Limits(tolerance, max_steps), valid
 
 
-@eqx.filter_jit
+@bounded_jit
 def _fit(
     rows: Rows,
     kernel: Kernel,

@@ -14,3 +14,10 @@ def dtype(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Compiled programs would otherwise pile up to the system's limit on memory mappings."""
+    yield
+    jax.clear_caches()

@@ -56,13 +56,14 @@ def search(
     def propose(state: Search) -> Parameters:
         draws = starts.Draws.split((offset + state.tried * stride) % 1, k)
         if count == 1:
-            return starts.from_shares(problem, starts.seeded(problem, draws, True))
+            return starts.from_shares(problem, starts.seeded(problem, starts.positions(problem), draws, True))
         turn = state.tried % 4
+        points = starts.positions(problem, whiten=state.tried % 3 != 0)
         optimum = state.best.best.parameters
         shares = jax.lax.cond(
             (turn == 0) | ~jnp.isfinite(state.best.best.value) | (problem.space.live.sum() == 1),
-            lambda: starts.seeded(problem, draws, state.tried % 12 == 0),
-            lambda: starts.relocated(problem, optimum, state.flaws, draws, turn == 2),
+            lambda: starts.seeded(problem, points, draws, state.tried % 12 == 0),
+            lambda: starts.relocated(problem, points, optimum, state.flaws, draws, turn == 2),
         )
         start = starts.from_shares(problem, shares)
         return start if first is None else jnp.where(state.tried == 0, first, start)
@@ -105,5 +106,5 @@ def _patience(problem: Problem, state: Search) -> Array:
     k = problem.space.live.sum()
     base = (k - 1) * jnp.clip(2000 / problem.count, 1.5, 4)
     flawed = state.flaws.max() > 0
-    patience = jnp.minimum(base + 3 * state.rivals + 8 * flawed, 12 * k)
-    return jnp.where(state.tried < 40 * k, patience, 0)
+    patience = jnp.minimum(base + 4 * state.rivals + 8 * flawed, 16 * k)
+    return jnp.where(state.tried < 50 * k, patience, 0)

@@ -37,7 +37,7 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
     # An atom is isolated if no other could have produced its rows, even as the tail of n draws.
     others = ~np.eye(space.k, dtype=bool) & (weights > 0)
     remoteness = jnp.where(others, diagonal(fits) - fits, jnp.inf).min(1)
-    isolated = remoteness > jnp.log1p(problem.count) + 3 * d**0.5
+    isolated = remoteness > d * (jnp.log1p(problem.count) + 3)
 
     # A shared scale, or one that the user has bounded, cannot collapse onto one atom's rows.
     collapsible = layout.table(jnp.isfinite(space.floor)) & layout.is_own

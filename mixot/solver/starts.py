@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import matmul, safe_divide, total, weighted_quantile_rows
@@ -16,6 +17,7 @@ from mixot.solver.problem import Problem
 from mixot.solver.space import Parameters
 
 Shares = Float[Array, "k n"]
+Positions = Float[Array, "d n"]
 
 _SEED_TRIALS = 6
 _BALLS = 12
@@ -41,13 +43,31 @@ class Draws(NamedTuple):
         return Draws(seeds.reshape(k, -1), rest[:4], rest[4 : 4 + _BALLS], marks)
 
 
-def _distances(problem: Problem, index: Array) -> Float[Array, "m n"]:
-    """Squared distances from some rows to all."""
+def positions(problem: Problem, whiten: Bool[Array, ""] | None = None) -> Positions:
+    """The rows in the ruler's units, or uncorrelated if `whiten`.
+
+    Whitening shows the groups that a strong common factor, such as size, would hide.
+    """
     points = problem.features / problem.ruler.ravel()[:, None]
+    if whiten is None or len(points) == 1:
+        return points
+    _, (covariance,) = _moments(points, problem.rows.weights[None])
+    factor = jnp.linalg.cholesky(covariance + 1e-3 * jnp.diag(jnp.diag(covariance) + 1e-9))
+    return jnp.where(whiten, solve_triangular(factor, points, lower=True), points)
+
+
+def _moments(points: Positions, weights: Shares) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
+    mean = matmul(weights, points.T)
+    centred = points - mean[..., None]
+    return mean, matmul(centred * weights[:, None], centred.mT)
+
+
+def _distances(points: Positions, index: Array) -> Float[Array, "m n"]:
+    """Squared distances from some rows to all."""
     return total((points[:, index, None] - points[:, None]) ** 2)
 
 
-def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> Shares:
+def seeded(problem: Problem, points: Positions, draws: Draws, careful: Bool[Array, ""] | bool) -> Shares:
     """Each row to its nearest seed: greedy k-means++ if `careful`, else random rows.
 
     For a robust method a seed gains by the share of each distance that it removes, which far
@@ -59,7 +79,7 @@ def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> S
         levels, live = inputs
         first = jnp.isinf(nearest[0])
         odds = jnp.where(first | robust | ~jnp.asarray(careful), nearest > 0, nearest)
-        trials = _distances(problem, weighted_quantile_rows(weights * odds, levels))
+        trials = _distances(points, weighted_quantile_rows(weights * odds, levels))
         left = jnp.minimum(trials, nearest)
         if robust:
             left = jnp.where(first, jnp.log(left + 1e-30), safe_divide(left, nearest))
@@ -79,7 +99,7 @@ def seeded(problem: Problem, draws: Draws, careful: Bool[Array, ""] | bool) -> S
 
 
 def relocated(
-    problem: Problem, optimum: Parameters, flaws: Array, draws: Draws, split: Array
+    problem: Problem, points: Positions, optimum: Parameters, flaws: Array, draws: Draws, split: Array
 ) -> Shares:
     """Take away an atom that the others can spare, and use it elsewhere.
 
@@ -100,21 +120,21 @@ def relocated(
     shares = others[:, None] * mix(others, logs)[1]
     donor = weighted_quantile_rows(jnp.sqrt(others), draws.choices[1:2])[0]
     own = rows.weights * shares[donor]
-    ends = _distances(problem, weighted_quantile_rows(own, draws.choices[2:]))
+    ends = _distances(points, weighted_quantile_rows(own, draws.choices[2:]))
     side = ends[0] - ends[1]
     half = shares[donor] * (side * own.sum() < matmul(own, side))
-    taken = jnp.where(split, half, _worst_ball(problem, log_density, draws))
+    taken = jnp.where(split, half, _worst_ball(problem, points, log_density, draws))
     giving = jnp.where(split, (jnp.arange(k) == donor)[:, None] * half, shares * taken)
     return jnp.where(spare[:, None], taken, shares - giving)
 
 
-def _worst_ball(problem: Problem, log_density: Array, draws: Draws) -> Float[Array, " n"]:
+def _worst_ball(problem: Problem, points: Positions, log_density: Array, draws: Draws) -> Float[Array, " n"]:
     """Of some random balls of rows, the one whose own atom adds most to the likelihood."""
     rows = problem.rows
     # Half of the centres favour rows that the mixture finds unlikely.
     surprise = log_density.max() - log_density
     odds = rows.weights * (1 + safe_divide(surprise, matmul(rows.weights, surprise)))
-    distances = _distances(problem, weighted_quantile_rows(odds, draws.balls))
+    distances = _distances(points, weighted_quantile_rows(odds, draws.balls))
     # The nearest of m random rows encloses about 1 / (m + 1) of the weight, in any dimension.
     marks = weighted_quantile_rows(rows.weights, draws.marks.ravel()).reshape(draws.marks.shape)
     radii = jnp.take_along_axis(distances, marks, 1)
@@ -137,9 +157,7 @@ def _fit_shares(problem: Problem, shares: Shares) -> tuple[Array, Atom]:
     # An empty set gets the moments of all the data.
     mass = matmul(shares, rows.weights)
     weighted = rows.weights * jnp.where(mass[:, None] > 0, shares / mass[:, None], 1)
-    mean = matmul(weighted, features.T)
-    centred = features - mean[..., None]
-    covariance = matmul(centred * weighted[:, None], centred.mT)
+    mean, covariance = _moments(features, weighted)
     # Widen the sets of few rows, which would start as needles.
     variances = jnp.diagonal(covariance, axis1=1, axis2=2)
     pooled = matmul(mass, variances) / mass.sum()
