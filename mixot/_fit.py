@@ -18,7 +18,7 @@ from mixot.data import OBSERVED, Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, assemble, conform
 from mixot.methods import MLE, Method
-from mixot.mixture import Mixture
+from mixot.mixture import Mixture, mean_log_prob
 from mixot.result import Fit
 from mixot.solver.constraints import Constraints, read_constraints
 from mixot.solver.descent import Limits
@@ -168,7 +168,7 @@ def _fit(
     standard, own_kernel = units.standardise(rows), kernel.rescaled(units.scale)
     method = method.rescaled(units.shift, units.scale).calibrated(own_kernel, standard, k)
     space = constraints.transformed(lambda atoms: units.standardise_atoms(kernel, atoms)).space(
-        units.resolution, method.box(own_kernel, standard)
+        units, method.box(own_kernel, standard)
     )
     noise = own_kernel.noise_scale()
     ruler = units.spread if noise is None else jnp.broadcast_to(noise, units.spread.shape)
@@ -196,7 +196,7 @@ def _fit(
     if method.is_likelihood:
         value = mean_loss = value + log_jacobian
     else:
-        mean_loss = MLE().total_loss(own_kernel, measure, standard) + log_jacobian
+        mean_loss = log_jacobian - mean_log_prob(own_kernel, measure, standard)
 
     atoms = constraints.restore(units.restore_atoms(kernel, measure.atoms))
     measure = assemble(measure.weights, atoms, kernel.domain(rows.x.shape[1:]))

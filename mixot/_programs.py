@@ -31,7 +31,9 @@ def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        signature = tuple(_Slot(type(a), a.shape, a.dtype) if eqx.is_array(a) else a for a in leaves)
+        signature = tuple(
+            _Slot(type(a), a.shape, a.dtype) if eqx.is_array(a) else a for a in leaves
+        )
         return _program(function, tree, signature)([a for a in leaves if eqx.is_array(a)])
 
     return call

@@ -42,6 +42,10 @@ class Rows(eqx.Module):
         weights = self.weights[:, None] * self.known[OBSERVED]
         return weights / weights.sum(0)
 
+    def width(self, k: int) -> int:
+        """About how many numbers k atoms need for each row. Known values make it a matrix each."""
+        return k * self.columns ** (2 if self.known else 1)
+
     def normalised(self) -> "Rows":
         """The rows with frequencies turned into shares."""
         return Rows(self.x, self.weights / self.weights.sum(), self.known)

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PyTree
 
 from mixot._arrays import eps, matmul
@@ -112,12 +113,12 @@ class Real(Domain):
         """Bounds on the coordinates, given the least standard deviation of each column."""
         return -np.inf, np.inf
 
-    @property
-    def has_relative_floor(self) -> bool:
-        return False
+    def relative_floor(self, coordinates: Coordinates, location: Coordinates) -> Coordinates:
+        """A further lower bound, below which rounding the atom would lose its rows.
 
-    def relative_floor(self, coordinates: Coordinates) -> Coordinates:
-        """A further lower bound that depends on the other coordinates."""
+        Args:
+            location: The atom's first field, measured from the data's own zero.
+        """
         return jnp.full_like(coordinates, -np.inf)
 
     def clip(self, coordinates: Coordinates, lower: Coordinates, upper: Coordinates) -> Coordinates:
@@ -175,12 +176,18 @@ class Rate(Positive):
 
 
 class Variance(Positive):
+    """The variance about a mean, which is the first field of its `Record`."""
+
     @property
     def is_variance(self) -> Bool[np.ndarray, " size"]:
         return self.is_scale
 
     def limits(self, resolution: Array) -> tuple[Any, Any]:
         return (resolution if self.shape else resolution.max()) ** 2, np.inf
+
+    def relative_floor(self, coordinates: Coordinates, location: Coordinates) -> Coordinates:
+        floor = (eps(location) * location) ** 2
+        return floor if self.shape else floor.max(keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,6 +230,10 @@ class FullCovariance(Covariance):
         position[self._triangle] = position.T[self._triangle] = np.arange(self.size)
         return coordinates[position]
 
+    def _factor(self, coordinates: Coordinates) -> Float[Array, "d d"]:
+        identity = jnp.eye(self.dimension, dtype=coordinates.dtype)
+        return jnp.tril(self._symmetric(coordinates), -1) + identity
+
     def contains(self, value: Any) -> Any:
         xp = value.__array_namespace__()
         deviation = xp.sqrt(abs(xp.diagonal(value, axis1=-2, axis2=-1)))
@@ -235,26 +246,27 @@ class FullCovariance(Covariance):
         return (ldl(value, 10 * eps(value)) if self.factored else value)[self._triangle]
 
     def decode(self, coordinates: Coordinates) -> Array:
-        table = self._symmetric(coordinates)
         if not self.factored:
-            return table
-        factor = jnp.tril(table, -1) + jnp.eye(self.dimension, dtype=table.dtype)
+            return self._symmetric(coordinates)
+        factor = self._factor(coordinates)
         product = matmul(factor * coordinates[self.is_scale], factor.T)
         return (product + product.T) / 2
 
     def limits(self, resolution: Array) -> tuple[Any, Any]:
         return jnp.where(self.is_scale, resolution[self._triangle[0]] ** 2, -np.inf), np.inf
 
-    @property
-    def has_relative_floor(self) -> bool:
-        return self.factored
-
-    def relative_floor(self, coordinates: Coordinates) -> Coordinates:
-        """Keeps collinear columns positive definite after the matrix is rounded."""
-        slopes = jnp.tril(self._symmetric(coordinates), -1)
-        explained = (slopes**2 * coordinates[self.is_scale]).sum(1)
-        floor = 100 * eps(coordinates) if eps(coordinates) > 1e-10 else 1e-10
-        return jnp.where(self.is_scale, floor * explained[self._triangle[0]], -np.inf)
+    def relative_floor(self, coordinates: Coordinates, location: Coordinates) -> Coordinates:
+        floor = super().relative_floor(coordinates, location)
+        if self.factored:
+            # Rounding the matrix disturbs each D by what the regression on earlier columns cancels.
+            factor = self._factor(coordinates)
+            inverse = solve_triangular(
+                factor, jnp.eye(self.dimension, dtype=floor.dtype), lower=True
+            )
+            variances = (factor**2 * coordinates[self.is_scale]).sum(1)
+            explained = (jnp.tril(inverse, -1) ** 2 * variances).sum(1)
+            floor = jnp.maximum(floor, max(100 * eps(floor), 1e-10) * explained)
+        return jnp.where(self.is_scale, floor[self._triangle[0]], -np.inf)
 
     def clip(self, coordinates: Coordinates, lower: Coordinates, upper: Coordinates) -> Coordinates:
         if not self.factored:

@@ -21,7 +21,7 @@ from mixot._arrays import (
 )
 from mixot._density import mix
 from mixot._intake import read_known
-from mixot.data import OBSERVED, Known
+from mixot.data import OBSERVED, Known, Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, conform
 from mixot.status import require
@@ -119,6 +119,18 @@ class Mixture(eqx.Module):
                 known = {name: jnp.where(missing, 1, value) for name, value in known.items()}
                 known[OBSERVED] = ~missing
         return _apply(function, self, x, known, leading)
+
+
+def mean_log_prob(kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Array:
+    """The weighted mean of log p_G, which is -inf if a row is impossible."""
+
+    def on_block(block: Rows) -> tuple[Array, Array]:
+        logs = jax.vmap(_log_prob, (None, None, 0, 0))(kernel, measure, block.x, block.known)
+        impossible = logs == -jnp.inf
+        return matmul(jnp.where(impossible, 0, logs), block.weights), block.weights @ impossible
+
+    mean, lost = rows.sum_over_blocks(on_block, rows.width(measure.k))
+    return jnp.where(lost > 0, -jnp.inf, mean)
 
 
 @eqx.filter_jit

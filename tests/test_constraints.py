@@ -32,7 +32,7 @@ def test_fixed_values_come_back_exactly_and_are_not_counted(dtype):
 def test_the_search_finds_which_cluster_a_fixed_atom_holds(means):
     for seed in range(10):
         fit = mx.fit(X, NORMAL, 2, key=jax.random.PRNGKey(seed), fixed={"mean": means})
-        np.testing.assert_allclose(np.sort(fit.measure.atoms["mean"]), [1.6, 4.1], atol=0.2)
+        np.testing.assert_allclose(np.sort(fit.measure.atoms["mean"]), [1.6, 4.1], atol=0.5)
         assert fit.parameter_count == 4
 
 

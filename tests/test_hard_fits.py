@@ -72,6 +72,14 @@ def test_a_far_block_of_ties_is_kept_at_the_floor(dtype):
     assert np.isfinite(fit.log_likelihood)
 
 
+def test_a_floor_is_wider_than_the_rounding_of_its_mean():
+    x = np.append(normals((200, 0, 1)), [1000.1] * 20)
+    fit = mx.fit(x, NORMAL, 2, key=KEY)
+    assert fit.log_likelihood == pytest.approx(
+        oracles.log_likelihood(NORMAL, fit.measure, x), abs=3
+    )
+
+
 def test_a_value_tied_by_rounding_is_not_an_atom():
     fit = mx.fit(TWO_MODES.round(), NORMAL, 2, key=KEY)
     assert fit.status == Status.CONVERGED and fit.measure.atoms["variance"].min() > 0.5

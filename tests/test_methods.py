@@ -118,6 +118,11 @@ def test_moments_match_the_classical_unbiased_estimates(name, dtype):
     )
 
 
+def test_a_row_that_the_estimate_rules_out_has_no_likelihood():
+    fit = mx.fit([0, 0, 3], kernels.Poisson(), 1, key=KEY, method=mx.Moments(), fixed=0)
+    assert fit.log_likelihood == -np.inf
+
+
 def test_moments_that_no_measure_has_still_give_a_measure():
     x = stats.norm(0, 0.7).ppf(np.linspace(0.002, 0.998, 200))
     fit = mx.fit(x, kernels.NormalLocation(), 2, key=KEY, method=mx.Moments())

@@ -74,7 +74,7 @@ class Method(eqx.Module):
 
     def width(self, kernel: Kernel, rows: Rows, k: int) -> int:
         """About how many numbers the loss holds for each row."""
-        return k * rows.columns ** (2 if rows.known else 1)
+        return rows.width(k)
 
     def total_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
         return self.over_rows(

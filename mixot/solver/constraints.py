@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from mixot._arrays import as_numbers, is_concrete
 from mixot.domains import Atom, Domain, Real, Record
 from mixot.solver.space import Layout, Space
+from mixot.solver.units import Units
 from mixot.status import require
 
 
@@ -54,7 +55,7 @@ class Constraints(eqx.Module):
 
         def bounds(weights: Array, atoms: Atom, unbounded: float) -> Array:
             def encode(part: Real, value: Array) -> Array:
-                if part.has_relative_floor:
+                if part != part.constrainable():
                     return jnp.full((part.size, k), unbounded, dtype)
                 return jax.vmap(part.encode, out_axes=1)(value)
 
@@ -73,9 +74,9 @@ class Constraints(eqx.Module):
         used = layout.add_up(live.ravel().astype(dtype)) > 0
         return jnp.sum(used & (lower < upper)) - 1
 
-    def space(self, resolution: Array, box: tuple[Any, Any]) -> Space:
+    def space(self, units: Units, box: tuple[Any, Any]) -> Space:
         """The feasible set, where the user's bounds override the domain's floors and `box`."""
-        layout, dtype = self.layout, resolution.dtype
+        layout, resolution, dtype = self.layout, units.resolution, units.scale.dtype
         own_lower, own_upper = self._own_bounds(dtype)
 
         def defaults(side: int, weights: float) -> Array:
@@ -92,7 +93,7 @@ class Constraints(eqx.Module):
         floor = jnp.where(default_lower > 0, default_lower, default_upper)
         binding = layout.marked("is_scale") & (own_lower < floor) & (floor < own_upper)
         floor = jnp.where(binding, floor, jnp.nan)
-        return Space(layout, lower, upper, floor, self.min_weight is not None)
+        return Space(layout, lower, upper, floor, units.zero.ravel(), self.min_weight is not None)
 
 
 def read_constraints(

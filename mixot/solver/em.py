@@ -91,5 +91,5 @@ class AcceleratedEM(Stepper):
         extra = jnp.where(accepted & free, extra * jnp.fmin(radius / stretch, 1), 0)
         # EM cannot revive a weight of zero, so no extrapolation may reach one.
         extra = jnp.where(space.layout.is_weight, jnp.maximum(extra, -0.8 * image), extra)
-        move = image - parameters + extra * space.reach(image, extra)
+        move = image - parameters + extra * space.reach(image, extra, best.metric)
         return move, _History(images, steps, latest, radius, ~accepted)

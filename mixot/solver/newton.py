@@ -107,4 +107,4 @@ def _damped_move(space: Space, point: Point, factor: Array) -> tuple[Parameters,
     move, _, factor, _ = jax.lax.while_loop(lambda state: ~state[3], attempt, start)
     move = space.balance(pivot, jnp.nan_to_num(move))
     move = space.share_out(parameters, move)
-    return move * space.reach(parameters, move), factor
+    return move * space.reach(parameters, move, metric), factor

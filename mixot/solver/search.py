@@ -56,7 +56,9 @@ def search(
     def propose(state: Search) -> Parameters:
         draws = starts.Draws.split((offset + state.tried * stride) % 1, k)
         if count == 1:
-            return starts.from_shares(problem, starts.seeded(problem, starts.positions(problem), draws, True))
+            return starts.from_shares(
+                problem, starts.seeded(problem, starts.positions(problem), draws, True)
+            )
         turn = state.tried % 4
         points = starts.positions(problem, whiten=state.tried % 3 != 0)
         optimum = state.best.best.parameters

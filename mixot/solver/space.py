@@ -85,6 +85,7 @@ class Space(eqx.Module):
 
     Attributes:
         floor: The default limit of each scale, where it is tighter than the user's, else NaN.
+        zero: Where the zero of each column lies in standard units.
         has_min_weight: Whether a weight's lower bound may be above zero.
     """
 
@@ -92,6 +93,7 @@ class Space(eqx.Module):
     lower: Parameters
     upper: Parameters
     floor: Parameters
+    zero: Float[Array, " d"]
     has_min_weight: bool = eqx.field(static=True)
 
     @property
@@ -105,15 +107,17 @@ class Space(eqx.Module):
     def lower_at(self, parameters: Parameters) -> Parameters:
         """The lower bounds, with the floors that follow the other parameters."""
         layout, domain = self.layout, self.layout.domain
-        if not any(part.has_relative_floor for part in domain.parts):
+        if not layout.marked("is_variance").any():
             return self.lower
 
         def of_atom(coordinates: Array) -> Array:
-            floors = domain.map(lambda p, a: p.relative_floor(a), domain.sections(coordinates))
-            return jnp.concatenate(domain.split(floors))
+            sections = domain.split(domain.sections(coordinates))
+            pairs = zip(domain.parts, sections, strict=True)
+            return jnp.concatenate([p.relative_floor(a, sections[0] - self.zero) for p, a in pairs])
 
         floors = jax.vmap(of_atom, 1, 1)(layout.table(parameters)[1:])
-        return jnp.maximum(self.lower, layout.gather(jnp.pad(floors, ((1, 0), (0, 0)))))
+        floors = layout.gather(jnp.pad(floors, ((1, 0), (0, 0))))
+        return jnp.clip(floors, self.lower, self.upper)
 
     def at_floor(self, parameters: Parameters) -> Bool[Array, " p"]:
         """The scales that rest on a default limit."""
@@ -216,13 +220,17 @@ class Space(eqx.Module):
         share = jnp.where(gain > 0, weights / (weights + gain), 1)
         return move * self.layout.gather(jnp.where(self.layout.is_own, share, 1))
 
-    def reach(self, parameters: Parameters, move: Parameters) -> Float[Array, ""]:
+    def reach(
+        self, parameters: Parameters, move: Parameters, metric: Parameters
+    ) -> Float[Array, ""]:
         """The share of `move` that stays feasible, and lets no scale or weight fall tenfold.
 
-        A weight that hit zero in one leap would freeze its atom wherever that then was.
+        A weight that hit zero in one leap would freeze its atom wherever that then was. One
+        that no longer matters to the loss may fall all the way, or it would hold up the rest.
         """
         lower = self.lower_at(parameters)
-        gradual = self.layout.marked("is_scale") | (self.layout.is_weight & (parameters > 1e-3))
+        size = parameters * jnp.where(self.layout.is_weight, 1, jnp.sqrt(metric))
+        gradual = (self.layout.marked("is_scale") | self.layout.is_weight) & (size > 1e-3)
         lower = jnp.where(gradual, jnp.maximum(lower, 0.1 * parameters), lower)
         room = jnp.where(move < 0, lower, self.upper) - parameters
         # Just past the bound, so that `project` lands on it.

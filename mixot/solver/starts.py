@@ -56,7 +56,9 @@ def positions(problem: Problem, whiten: Bool[Array, ""] | None = None) -> Positi
     return jnp.where(whiten, solve_triangular(factor, points, lower=True), points)
 
 
-def _moments(points: Positions, weights: Shares) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
+def _moments(
+    points: Positions, weights: Shares
+) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
     mean = matmul(weights, points.T)
     centred = points - mean[..., None]
     return mean, matmul(centred * weights[:, None], centred.mT)
@@ -67,7 +69,9 @@ def _distances(points: Positions, index: Array) -> Float[Array, "m n"]:
     return total((points[:, index, None] - points[:, None]) ** 2)
 
 
-def seeded(problem: Problem, points: Positions, draws: Draws, careful: Bool[Array, ""] | bool) -> Shares:
+def seeded(
+    problem: Problem, points: Positions, draws: Draws, careful: Bool[Array, ""] | bool
+) -> Shares:
     """Each row to its nearest seed: greedy k-means++ if `careful`, else random rows.
 
     For a robust method a seed gains by the share of each distance that it removes, which far
@@ -99,7 +103,12 @@ def seeded(problem: Problem, points: Positions, draws: Draws, careful: Bool[Arra
 
 
 def relocated(
-    problem: Problem, points: Positions, optimum: Parameters, flaws: Array, draws: Draws, split: Array
+    problem: Problem,
+    points: Positions,
+    optimum: Parameters,
+    flaws: Array,
+    draws: Draws,
+    split: Array,
 ) -> Shares:
     """Take away an atom that the others can spare, and use it elsewhere.
 
@@ -128,7 +137,9 @@ def relocated(
     return jnp.where(spare[:, None], taken, shares - giving)
 
 
-def _worst_ball(problem: Problem, points: Positions, log_density: Array, draws: Draws) -> Float[Array, " n"]:
+def _worst_ball(
+    problem: Problem, points: Positions, log_density: Array, draws: Draws
+) -> Float[Array, " n"]:
     """Of some random balls of rows, the one whose own atom adds most to the likelihood."""
     rows = problem.rows
     # Half of the centres favour rows that the mixture finds unlikely.

@@ -34,7 +34,12 @@ class Units(NamedTuple):
         return kernel.transform(atoms, self.shift, self.scale)
 
     def restore_atoms(self, kernel: Kernel, atoms: Atom) -> Atom:
-        return kernel.transform(atoms, -self.shift / self.scale, 1 / self.scale)
+        return kernel.transform(atoms, self.zero, 1 / self.scale)
+
+    @property
+    def zero(self) -> Array:
+        """The data's zero in the new units."""
+        return -self.shift / self.scale
 
     @property
     def resolution(self) -> Array:
