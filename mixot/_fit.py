@@ -155,7 +155,7 @@ def _fit(
     limits: Limits,
     optimizer: optax.GradientTransformation | None,
     starts: int | None,
-    valid: tuple[Array | None, Array | None],
+    valid: tuple[ArrayLike | None, ...],
 ) -> Fit:
     dtype, k = rows.x.dtype, constraints.layout.k
     rows, kernel, method, constraints, init, limits = cast(

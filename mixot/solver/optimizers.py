@@ -74,7 +74,7 @@ class Optimizer(Stepper):
             grad=slope,
             value_fn=lambda position: self.problem.loss(locate(position)) / curvature,
         )
-        position = optax.apply_updates(position, updates)
+        position += jnp.asarray(updates)
         return locate(position) - parameters, state._replace(position=position, inner=inner)
 
 
