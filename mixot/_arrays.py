@@ -70,6 +70,12 @@ def select(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def members(tree: T, batch_shape: tuple[int, ...], index: Any) -> T:
+    """Index the leading axes that every leaf has, and no others."""
+    chosen = np.arange(np.prod(batch_shape, dtype=int)).reshape(batch_shape)[index]
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(batch_shape) :])[chosen], tree)
+
+
 def matmul(a: Array, b: Array) -> Array:
     """A product at full precision, where NVIDIA cards would default to TF32."""
     return jnp.matmul(a, b, precision="highest")

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._arrays import frozen, total
+from mixot._arrays import eps, frozen, total
 
 
 def mix(
@@ -18,6 +18,8 @@ def mix(
     # An empty atom may fit a row far better than the rest, and must not overflow.
     cap = math.log(float(jnp.finfo(logs.dtype).max)) / 3
     relative = logs - top
+    # XLA may round `logs` differently here and in `top`, by enough to empty a far row's density.
+    relative -= frozen(jnp.where(abs(relative) < 2 * eps(logs) * abs(top), relative, 0))
     scaled = jnp.exp(jnp.where(relative > cap, cap, relative))
     density = total(weights[:, None] * scaled)
     return top + jnp.log(density), scaled * (1 / density)

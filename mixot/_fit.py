@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mixot._arrays import as_numbers, cast, frozen, is_concrete
-from mixot._intake import compact, read_rows
+from mixot._intake import compact, read_rows, read_truncation
 from mixot._programs import bounded_jit
 from mixot.data import OBSERVED, Rows
 from mixot.kernels import Kernel
@@ -91,15 +91,13 @@ def fit(
 
     sound = kernel.validate()
     if truncation is not None:
-        truncation, ordered = _read_truncation(truncation)
+        truncation, ordered = read_truncation(truncation)
         method, sound = method.truncated(*truncation), sound & ordered
     rows, readable = read_rows(x, kernel, weights, known, truncation)
-    if truncation is not None and rows.columns > 1:
-        raise NotImplementedError("truncation= needs data with one column.")
     rows = compact(rows, kernel)
     domain = kernel.domain(rows.x.shape[1:])
     constraints, feasible = read_constraints(domain, k, fixed, bounds, min_weight, live)
-    limits, bounded = _read_limits(tolerance, max_steps, rows.x.dtype, optimizer)
+    limits, bounded = _read_limits(tolerance, max_steps, rows.x.dtype, method, optimizer)
     sound &= feasible & bounded & method.validate(kernel, rows, k)
     if init is not None:
         init, inside = conform(init, domain, "init")
@@ -123,19 +121,11 @@ def _positive_integer(value: Any, name: str) -> int:
     return int(value)
 
 
-def _read_truncation(truncation: Any) -> tuple[tuple[Any, Any], Any]:
-    if not isinstance(truncation, tuple | list) or len(truncation) != 2:
-        raise ValueError("truncation must be a pair (lower, upper), with None for an open end.")
-    lower, upper = (
-        as_numbers(default if end is None else end, "truncation").reshape(())
-        for end, default in zip(truncation, (-np.inf, np.inf), strict=True)
-    )
-    return (lower, upper), require(lower < upper, "truncation must have lower < upper.")
-
-
-def _read_limits(tolerance: Any, max_steps: Any, dtype: Any, optimizer: Any) -> tuple[Limits, Any]:
+def _read_limits(
+    tolerance: Any, max_steps: Any, dtype: Any, method: Method, optimizer: Any
+) -> tuple[Limits, Any]:
     if tolerance is None:
-        tolerance = 2e-6 if dtype == np.float32 else 1e-7
+        tolerance = (Method if optimizer else method).tolerances[0 if dtype == np.float32 else 1]
     if max_steps is None:
         max_steps = 2000 if optimizer is None else 20_000
     tolerance, max_steps = as_numbers(tolerance, "tolerance"), as_numbers(max_steps, "max_steps")
@@ -172,7 +162,9 @@ def _fit(
     )
     noise = own_kernel.noise_scale()
     ruler = units.spread if noise is None else jnp.broadcast_to(noise, units.spread.shape)
-    problem = Problem(method, own_kernel, standard, space, frozen(count), frozen(ruler))
+    # Weights that were scaled down, to sum to one say, still stand for a row each.
+    observations = jnp.maximum(frozen(count), jnp.sum(rows.weights > 0))
+    problem = Problem(method, own_kernel, standard, space, observations, frozen(ruler))
 
     first = None
     if init is not None:

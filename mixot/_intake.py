@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from mixot._arrays import as_numbers, is_concrete
+from mixot._precision import check_precision
 from mixot.data import OBSERVED, Rows
 from mixot.kernels import Kernel
 from mixot.status import require
@@ -56,6 +57,8 @@ def read_rows(
             **kernel.support(x, known),
         }
         if window is not None:
+            if x[0].size > 1:
+                raise NotImplementedError("truncation= needs data with one column.")
             conditions["x must lie within truncation"] = (x >= window[0]) & (x <= window[1])
     valid = _require_rows((weights >= 0) & (weights < np.inf), weights, _BAD_WEIGHT)
     usable = _all_cells(missing | (abs(x) < _FAR))
@@ -71,7 +74,7 @@ def read_rows(
     if missing.ndim == 2 and missing.any():
         x, known[OBSERVED] = _fill_missing(x, missing, weights), ~missing
     if is_concrete(x, weights):
-        _refuse_rounding(x[weights > 0])
+        check_precision(x, weights, kernel)
 
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     with np.errstate(over="ignore"):
@@ -108,6 +111,16 @@ def read_known(
             )
         values[name] = value.__array_namespace__().broadcast_to(value, leading + shape)
     return values
+
+
+def read_truncation(truncation: Any) -> tuple[tuple[Any, Any], Valid]:
+    if not isinstance(truncation, tuple | list) or len(truncation) != 2:
+        raise ValueError("truncation must be a pair (lower, upper), with None for an open end.")
+    lower, upper = (
+        as_numbers(default if end is None else end, "truncation").reshape(())
+        for end, default in zip(truncation, (-np.inf, np.inf), strict=True)
+    )
+    return (lower, upper), require(lower < upper, "truncation must have lower < upper.")
 
 
 def compact(rows: Rows, kernel: Kernel) -> Rows:
@@ -164,17 +177,3 @@ def _fill_missing(x: Any, missing: np.ndarray, weights: Any) -> Any:
     require(seen.sum(0) > 0, "A column of x is missing (NaN) in every row. Drop it.")
     mean = (seen * xp.where(seen > 0, x, 0)).sum(0) / seen.sum(0)
     return xp.where(missing, mean.astype(x.dtype), x)
-
-
-def _refuse_rounding(x: np.ndarray) -> None:
-    if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype:
-        return
-    with np.errstate(over="ignore"):
-        error = abs(x.astype(np.float32) - x).max(0)
-    lossy = (error > 1e-3 * x.std(0)) & ((x != x[0]).any(0) | np.isinf(error))
-    if lossy.any():
-        where = f"column {np.argmax(lossy)} of x" if x.ndim == 2 else "x"
-        raise ValueError(
-            f"Rounding {where} to float32 would move a value by over 1e-3 of its spread. Call "
-            'jax.config.update("jax_enable_x64", True) first, or subtract an offset.'
-        )

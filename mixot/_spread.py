@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._arrays import frozen, matmul, safe_divide
+from mixot._arrays import frozen, matmul
 
 _CAUCHY_STEPS = 5
 _WINDOWS = 16
@@ -47,8 +47,8 @@ def local_spread(x: Float[Array, " n"], weights: Float[Array, " n"]) -> Float[Ar
     level = jnp.cumsum(weights[order])[:-1] * _WINDOWS
     u = jnp.clip(level - jnp.arange(_WINDOWS, dtype=x.dtype)[:, None], 0, 1)
     passed = u**3 * (10 - 15 * u + 6 * u**2)
-    gaps = matmul(passed[:-1] - passed[1:], jnp.diff(x[order]))
-    median, mean = jnp.median(gaps), gaps.mean()
-    mostly_tied = safe_divide(median, mean) < 1e-9
-    spread = jnp.where(mostly_tied, mean, median) * _WINDOWS * _NORMAL_DENSITY
+    windows, steps = passed[:-1] - passed[1:], jnp.diff(x[order])
+    gaps = matmul(windows, steps)
+    mostly_tied = jnp.mean(((windows > 1e-6) & (steps > 0)).any(1)) < 0.5
+    spread = jnp.where(mostly_tied, gaps.mean(), jnp.median(gaps)) * _WINDOWS * _NORMAL_DENSITY
     return jnp.where(spread > 0, spread, 1)

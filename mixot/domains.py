@@ -269,11 +269,17 @@ class FullCovariance(Covariance):
         return jnp.where(self.is_scale, floor[self._triangle[0]], -np.inf)
 
     def clip(self, coordinates: Coordinates, lower: Coordinates, upper: Coordinates) -> Coordinates:
-        if not self.factored:
-            # Shrinking a variance alone could leave a correlation above one.
-            shrink = jnp.sqrt(jnp.fmin(upper / coordinates, 1)[self.is_scale])
-            coordinates = coordinates * jnp.outer(shrink, shrink)[self._triangle]
-        return jnp.clip(coordinates, lower, upper)
+        if self.factored:
+            return jnp.clip(coordinates, lower, upper)
+        # Shrinking a variance alone could leave a correlation above one.
+        shrink = jnp.sqrt(jnp.fmin(upper / coordinates, 1)[self.is_scale])
+        inside = jnp.clip(coordinates * jnp.outer(shrink, shrink)[self._triangle], lower, upper)
+        # So could a covariance that is held off zero. Then the variances grow to make room.
+        matrix = self._symmetric(inside)
+        unit = jax.lax.rsqrt(jnp.diag(matrix))
+        least = jnp.linalg.eigvalsh(matrix * jnp.outer(unit, unit))[0]
+        growth = jnp.where(self.is_scale & (least < 100 * eps(least)), 1.1 - least, 1)
+        return jnp.minimum(inside * growth, upper)
 
     def constrainable(self) -> "FullCovariance":
         return dataclasses.replace(self, factored=False)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from mixot._arrays import as_numbers, is_concrete
+from mixot._arrays import as_numbers, is_concrete, members
 from mixot.domains import Domain, Record
 from mixot.status import require
 
@@ -79,9 +79,7 @@ class MixingMeasure(eqx.Module):
 
     def __getitem__(self, index: Any) -> "MixingMeasure":
         """Members of a batch."""
-        members = np.arange(np.prod(self.batch_shape, dtype=int)).reshape(self.batch_shape)[index]
-        depth = len(self.batch_shape)
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[depth:])[members], self)
+        return members(self, self.batch_shape, index)
 
 
 def assemble(weights: Array, atoms: PyTree[Array], domain: Domain | None) -> MixingMeasure:

@@ -1,10 +1,12 @@
 """What `fit` returns."""
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mixot._arrays import is_concrete
+from mixot._arrays import is_concrete, members
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
 from mixot.status import Status
@@ -52,10 +54,16 @@ class Fit(eqx.Module):
     @property
     def message(self) -> str:
         """The status of one concrete fit, in words."""
+        if self.status.ndim:
+            raise ValueError("A batch of fits has many messages. Pick one: fit[i].message.")
         return Status(int(self.status)).message
 
+    def __getitem__(self, index: Any) -> "Fit":
+        """Members of a batch, as `vmap` or `replicate` returns it."""
+        return members(self, self.status.shape, index)
+
     def __repr__(self) -> str:
-        if not isinstance(self.status, Array) or self.status.ndim or not is_concrete(self):
+        if not eqx.is_array(self.status) or self.status.ndim or not is_concrete(self):
             return f"Fit(batch_shape={getattr(self.status, 'shape', None)})"
         return (
             f"Fit: {self.message}\n  log-likelihood {self.log_likelihood:.4f}, "

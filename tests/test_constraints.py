@@ -3,6 +3,7 @@ import numpy as np
 import oracles
 import pytest
 from samples import KEY, assert_close, draw, model, normals
+from scipy import stats
 
 import mixot as mx
 from mixot import kernels
@@ -67,6 +68,19 @@ def test_a_fixed_covariance_leaves_a_location_mixture(x64):
     np.testing.assert_array_equal(fit.measure.atoms["covariance"], [covariance] * 2)
     assert fit.parameter_count == 5
     assert_close(fit.measure.atoms["mean"], mx.fit(x, location, 2, key=KEY).measure.atoms, 1e-6)
+
+
+def test_a_covariance_fixed_above_the_datas_variances_makes_them_grow():
+    x = normals((200, [0, 0], 1))
+    fixed = {"covariance": [[np.nan, 1.5], [1.5, np.nan]]}
+    fit = mx.fit(x, kernels.MultivariateNormal(), 1, key=KEY, fixed=fixed)
+
+    def loss(p):
+        return -stats.multivariate_normal(x.mean(0), [[p[0], 1.5], [1.5, p[1]]]).logpdf(x).mean()
+
+    assert fit.objective == pytest.approx(
+        oracles.polish(loss, [3, 3], [(1.6, 20)] * 2).fun, abs=1e-5
+    )
 
 
 def test_a_start_alone_keeps_its_order_and_needs_no_key():

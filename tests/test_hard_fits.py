@@ -141,6 +141,8 @@ def test_truncation_recovers_the_populations_weights(x64):
         density = stats.norm.pdf(x[:, None], p[1:]) @ shares
         return -np.log(density / (stats.norm.sf(1, p[1:]) @ shares)).mean()
 
+    own = mx.MLE().loss(LOCATION, fit.measure, x, truncation=(1, None))
+    assert own == pytest.approx(loss([weights[0], *atoms]), abs=1e-10)
     assert fit.objective == pytest.approx(oracles.polish(loss, [weights[0], *atoms]).fun, abs=1e-10)
 
 
@@ -179,6 +181,32 @@ def test_missing_cells_are_marginalised(structure, x64):
 
     assert fit.log_likelihood == pytest.approx(total(fit.measure))
     oracles.assert_local_minimum(lambda G: -total(G), fit.measure)
+
+
+@pytest.mark.parametrize("weight", [1 / 200, 1e-9])
+def test_weights_that_were_scaled_down_give_the_same_fit(weight):
+    plain, scaled = (
+        mx.fit(TWO_MODES, NORMAL, 2, key=KEY, weights=w) for w in (None, [weight] * 200)
+    )
+    assert scaled.status == Status.CONVERGED
+    assert_close(scaled.measure, plain.measure, 1e-4)
+
+
+def test_exact_rows_do_not_let_a_needle_win():
+    for seed in range(10):
+        x = normals((100, 0, 1), (60, 3, 1), seed=seed)
+        fit = mx.fit(x, NORMAL, 3, key=KEY, known={"scale": np.zeros(160)})
+        assert fit.log_likelihood == pytest.approx(
+            oracles.log_likelihood(NORMAL, fit.measure, x), abs=0.01
+        )
+        assert not ((fit.measure.weights * 160 < 4) & (fit.measure.atoms["variance"] < 1e-3)).any()
+
+
+def test_truncation_far_in_a_tail():
+    excess = np.random.default_rng(0).exponential(size=200)
+    for lower in (0, 50, 200):
+        fit = mx.fit(lower + excess, kernels.Exponential(), 1, key=KEY, truncation=(lower, None))
+        assert fit.measure.atoms[0] == pytest.approx(1 / excess.mean(), rel=2e-3)
 
 
 def test_one_row_and_constant_data_have_their_answer():

@@ -5,7 +5,7 @@ import numpy as np
 import oracles
 import pytest
 from samples import KEY, MODELS, assert_close, draw, model, normals
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 import mixot as mx
 from mixot import kernels
@@ -121,6 +121,25 @@ def test_moments_match_the_classical_unbiased_estimates(name, dtype):
 def test_a_row_that_the_estimate_rules_out_has_no_likelihood():
     fit = mx.fit([0, 0, 3], kernels.Poisson(), 1, key=KEY, method=mx.Moments(), fixed=0)
     assert fit.log_likelihood == -np.inf
+
+
+def test_moments_are_matched_along_a_flat_valley(x64):
+    x, orders = normals((70, 0, 1), (70, 4, 1), (70, 100, 1)), np.arange(6)[:, None]
+    moments = special.eval_hermitenorm(orders, x).mean(1)
+    orthogonal = np.linalg.solve(linalg.hankel(moments[:3], moments[2:5]), -moments[3:])
+    fit = mx.fit(x, kernels.NormalLocation(), 3, key=KEY, method=mx.Moments())
+    np.testing.assert_allclose(
+        fit.measure.atoms, np.sort(np.roots([1, *orthogonal[::-1]])), atol=0.01
+    )
+
+
+def test_moments_discount_vague_rows():
+    kernel, truth = model("location")
+    known = {"scale": np.where(np.arange(240) < 3, 1e3, 0.5)}
+    fit = mx.fit(
+        draw(kernel, truth, known=known), kernel, 2, key=KEY, method=mx.Moments(), known=known
+    )
+    assert mx.wasserstein(fit.measure, truth) < 0.3
 
 
 def test_moments_that_no_measure_has_still_give_a_measure():

@@ -27,7 +27,7 @@ def test_a_bad_replicate_spoils_only_itself(backend, monkeypatch):
     assert fits.status.tolist() == [0, Status.INVALID_DATA, Status.INVALID_SETTINGS, 0]
     assert np.isnan(fits.measure.weights[1:3]).all() and np.isnan(fits.bic[1:3]).all()
     for member in (0, 3):
-        assert_close(fits.measure[member], mx.fit(x[member], KERNEL, 2, key=KEY).measure, 1e-5)
+        assert_close(fits[member].measure, mx.fit(x[member], KERNEL, 2, key=KEY).measure, 1e-5)
 
 
 def test_nested_batches_of_gradients():

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mixot._arrays import eps, frozen
 from mixot.data import Known, Rows
 from mixot.domains import Atom, Domain
 from mixot.rkhs import Gaussian
@@ -111,12 +112,27 @@ class Kernel(eqx.Module):
         """P(X ≤ x) and P(X > x), each accurate where it is small."""
         self.lacks("a cdf, which needs one column")
 
-    def extended_tails(self, atoms: Atom, x: Array, known: Known) -> tuple[Array, Array]:
-        """`tails` under every atom, with finite derivatives where x is infinite."""
+    def log_tails(self, x: Array, atom: Atom, known: Known) -> tuple[Scalar, Scalar]:
+        """The logarithms of `tails`. A kernel that has them directly can reach further out."""
+        tails = jnp.stack(self.tails(x, atom, known))
+        tails = jnp.maximum(tails, jnp.finfo(tails.dtype).tiny / eps(tails))
+        # Rescaling first keeps the square of a small tail out of the second derivative.
+        logs = frozen(jnp.log(tails))
+        below, above = logs + jnp.log(tails * jnp.exp(-logs))
+        return below, above
+
+    def extended_tails(
+        self, atoms: Atom, x: Array, known: Known, log: bool = False
+    ) -> tuple[Array, Array]:
+        """`tails` or `log_tails` under every atom, with finite derivatives where x is infinite."""
         infinite = jnp.isinf(x)
-        finite = jnp.where(infinite, 0, x)
-        below, above = jax.vmap(self.tails, (None, 0, None))(finite, atoms, known)
-        return jnp.where(infinite, x > 0, below), jnp.where(infinite, x < 0, above)
+        over_atoms = jax.vmap(self.log_tails if log else self.tails, (None, 0, None))
+        below, above = over_atoms(jnp.where(infinite, 0, x), atoms, known)
+        nothing, whole = (-jnp.inf, 0.0) if log else (0.0, 1.0)
+        return (
+            jnp.where(infinite, jnp.where(x > 0, whole, nothing), below),
+            jnp.where(infinite, jnp.where(x < 0, whole, nothing), above),
+        )
 
     def extent(self, known: Known) -> tuple[Any, Any]:
         """The ends of the support, on the line."""

@@ -42,6 +42,9 @@ class Exponential(MeanKernel):
         exponent = -atom * jnp.where(x < 0, 0, x)
         return -jnp.expm1(exponent), jnp.exp(exponent)
 
+    def log_tails(self, x: Array, atom: Array, known: Known) -> tuple[Scalar, Scalar]:
+        return super().log_tails(x, atom, known)[0], -atom * jnp.where(x < 0, 0, x)
+
     def from_mean(self, mean: Array) -> Array:
         return 1 / mean
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtr
+from jax.scipy.special import log_ndtr, ndtr
 from jaxtyping import Array, PRNGKeyArray
 
 from mixot._arrays import matmul
@@ -59,10 +59,17 @@ class GaussianKernel(Kernel):
         noise = jax.random.normal(key, mean.shape, mean.dtype)
         return mean + jax.vmap(jnp.multiply)(jnp.sqrt(variance), noise)
 
-    def tails(self, x: Array, atom: Atom, known: Known) -> tuple[Scalar, Scalar]:
+    def _standard_score(self, x: Array, atom: Atom, known: Known) -> Scalar:
         mean, variance = self.mean_and_variance(atom, known)
-        z = ((x - mean) * jax.lax.rsqrt(variance)).reshape(())
+        return ((x - mean) * jax.lax.rsqrt(variance)).reshape(())
+
+    def tails(self, x: Array, atom: Atom, known: Known) -> tuple[Scalar, Scalar]:
+        z = self._standard_score(x, atom, known)
         return ndtr(z), ndtr(-z)
+
+    def log_tails(self, x: Array, atom: Atom, known: Known) -> tuple[Scalar, Scalar]:
+        z = self._standard_score(x, atom, known)
+        return log_ndtr(z), log_ndtr(-z)
 
     def rkhs_mean(
         self, rkhs: Gaussian, bandwidth: Array, x: Array, atom: Atom, known: Known

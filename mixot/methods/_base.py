@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mixot._arrays import cast, diagonal
-from mixot._intake import read_rows
+from mixot._intake import read_rows, read_truncation
 from mixot._taylor import second_order
 from mixot.data import Rows
 from mixot.domains import Domain
@@ -47,6 +47,8 @@ class Method(eqx.Module):
     is_robust: ClassVar[bool] = False
     # `calibrated` has not kept all that the loss needs to know of the data.
     reads_rows: ClassVar[bool] = True
+    # The default tolerance in float32 and in float64.
+    tolerances: ClassVar[tuple[float, float]] = (2e-6, 1e-7)
 
     @abc.abstractmethod
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
@@ -111,14 +113,19 @@ class Method(eqx.Module):
         *,
         weights: ArrayLike | None = None,
         known: Any = None,
+        truncation: tuple[Any, Any] | None = None,
     ) -> Float[Array, ""]:
         """The loss per unit of weight that `fit` minimises. Invalid traced input gives NaN."""
-        rows, valid = read_rows(x, kernel, weights, known)
+        method, ordered = self, True
+        if truncation is not None:
+            truncation, ordered = read_truncation(truncation)
+            method = self.truncated(*truncation)
+        rows, valid = read_rows(x, kernel, weights, known, truncation)
         measure, inside = conform(measure, kernel.domain(rows.x.shape[1:]), "the measure")
         if measure.batch_shape:
             raise ValueError("loss takes one measure. For a batch, use jax.vmap.")
-        valid &= inside & self.validate(kernel, rows, measure.k)
-        return _loss(self, kernel, measure, rows, jnp.asarray(valid))
+        valid &= ordered & inside & self.validate(kernel, rows, measure.k)
+        return _loss(method, kernel, measure, rows, jnp.asarray(valid))
 
 
 @eqx.filter_jit

@@ -34,20 +34,23 @@ class MLE(Method):
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
         logs, _ = mix(measure.weights, kernel.log_densities(measure.atoms, rows.x, rows.known))
         if self.truncation is not None:
-            seen = jax.vmap(self._seen, (None, None, 0), axis_size=rows.size)
-            logs -= jnp.log(seen(kernel, measure, rows.known))
+            seen = jax.vmap(self._log_seen, (None, None, 0), axis_size=rows.size)
+            logs -= seen(kernel, measure, rows.known)
         return -matmul(logs, rows.weights)
 
-    def _seen(self, kernel: Kernel, measure: MixingMeasure, known: Known) -> Float[Array, ""]:
-        """The mixture's mass between the ends of the truncation, both included."""
+    def _log_seen(self, kernel: Kernel, measure: MixingMeasure, known: Known) -> Float[Array, ""]:
+        """The log of the mixture's mass between the ends of the truncation, both included."""
         assert self.truncation is not None
         lower, upper = self.truncation
         if kernel.discrete:
             lower = jnp.ceil(lower) - 1
-        under, over_lower = kernel.extended_tails(measure.atoms, lower, known)
-        under_upper, over = kernel.extended_tails(measure.atoms, upper, known)
-        mass = jnp.where(under < 0.5, under_upper - under, over_lower - over)
-        return matmul(measure.weights, mass)
+        under, over_lower = kernel.extended_tails(measure.atoms, lower, known, log=True)
+        under_upper, over = kernel.extended_tails(measure.atoms, upper, known, log=True)
+        # A difference of whichever tails are smaller.
+        left = under < over
+        outer, inner = jnp.where(left, under_upper, over_lower), jnp.where(left, under, over)
+        logs = outer + jnp.log(-jnp.expm1(jnp.clip(inner - outer, -80, -1e-12)))
+        return mix(measure.weights, logs[:, None])[0][0]
 
     def derivatives(self, kernel: Kernel, domain: Domain, table: Table, rows: Rows) -> Derivatives:
         """The Hessian from each component's scores, at the cost of one atom's derivatives.

@@ -38,6 +38,8 @@ class Moments(Method):
     estimates: _Estimates | None = eqx.field(default=None, kw_only=True, repr=False)
 
     reads_rows = False
+    # High moments make valleys so flat that a loose tolerance would stop far from the bottom.
+    tolerances = (2e-7, 1e-12)
 
     def validate(self, kernel: Kernel, rows: Rows, k: int) -> Any:
         with np.errstate(divide="ignore"):
@@ -52,6 +54,11 @@ class Moments(Method):
     def calibrated(self, kernel: Kernel, rows: Rows, k: int) -> Self:
         y, weights = kernel.feature(rows.x, rows.known), rows.weights
         v0, v1, v2 = kernel.variance_function(rows.known)
+        if "scale" in rows.known:
+            # A vague row's polynomials have a huge variance. Weighting by its error adds no bias.
+            typical = jnp.exp(matmul(weights, jnp.log(v0)))
+            weights = weights * (1 + v0 / (4 * typical)) ** (1 - 2 * k)
+            weights /= weights.sum()
         centre = matmul(weights, y)
         noise = v0 + centre * (v1 + centre * v2)
         spread = matmul(weights, (y - centre) ** 2 + noise)

@@ -5,6 +5,7 @@ A stepper speaks optax's protocol, `init(parameters)` and `update(gradient, stat
 """
 
 import abc
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -16,6 +17,9 @@ from mixot._arrays import eps, select
 from mixot.solver.problem import Problem
 from mixot.solver.space import Parameters
 from mixot.status import Status
+
+# A gradient step gains about the stationarity squared. Few descents gain this many times that.
+_RACE = 1000
 
 
 class Point(NamedTuple):
@@ -70,8 +74,11 @@ class Stepper(eqx.Module):
 
 
 class Limits(NamedTuple):
+    """When to stop. A descent that could not hope to get its loss under `bar` gives up."""
+
     tolerance: Float[Array, ""]
     max_steps: Int[Array, ""]
+    bar: Float[Array, ""] | float = math.inf
 
 
 class Descent(NamedTuple):
@@ -130,8 +137,10 @@ def step(stepper: Stepper, state: Descent) -> Descent:
 @eqx.filter_jit
 def descend(stepper: Stepper, start: Parameters, limits: Limits) -> Descent:
     def unfinished(state: Descent) -> Bool[Array, ""]:
+        hopeless = state.best.value - limits.bar > _RACE * state.best.stationarity**2
         return (
-            (state.best.stationarity > limits.tolerance)
+            ~hopeless
+            & (state.best.stationarity > limits.tolerance)
             & (state.steps < limits.max_steps)
             & (state.idle < stepper.patience)
             & ((state.steps < 0) | jnp.isfinite(state.best.value))

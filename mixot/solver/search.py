@@ -22,7 +22,7 @@ class Search(NamedTuple):
         flaws: What is spurious about each of its atoms.
         tried: How many starts have been descended.
         barren: How many since the best last improved.
-        rivals: How many of all ended at another proper optimum.
+        rivals: How many of all ended at another proper optimum that is not far worse.
     """
 
     best: Descent
@@ -34,7 +34,7 @@ class Search(NamedTuple):
 
 def search(
     problem: Problem,
-    descend: Callable[[Parameters], Descent],
+    descend: Callable[[Parameters, Float[Array, ""]], Descent],
     key: PRNGKeyArray | None,
     first: Parameters | None,
     count: int | None,
@@ -45,10 +45,10 @@ def search(
     optimum moves to a badly fitted ball of rows, or splits another, or all start afresh.
     """
     k, dtype = problem.space.k, problem.rows.x.dtype
-    zero = jnp.zeros((), jnp.int32)
+    zero, worst = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, dtype)
     if key is None:
         assert first is not None
-        descent = descend(first)
+        descent = descend(first, worst)
         return Search(descent, find_flaws(problem, descent.best.parameters), zero + 1, zero, zero)
     # A Kronecker sequence spreads the starts, and costs one call of the generator for all.
     offset, stride = jax.random.uniform(key, (2, starts.Draws.size(k)), jnp.float32).astype(dtype)
@@ -71,10 +71,10 @@ def search(
         return start if first is None else jnp.where(state.tried == 0, first, start)
 
     def attempt(state: Search) -> Search:
-        descent = descend(propose(state))
+        held, held_flaw = state.best.best.value, state.flaws.max()
+        descent = descend(propose(state), jnp.where(held_flaw > 0, worst, held))
         flaws = find_flaws(problem, descent.best.parameters)
-        value, held = descent.best.value, state.best.best.value
-        flaw, held_flaw = flaws.max(), state.flaws.max()
+        value, flaw = descent.best.value, flaws.max()
         gap = _agreement(problem, value)
         same = abs(value - held) <= gap
         better = jnp.where(
@@ -82,7 +82,7 @@ def search(
         ) & jnp.isfinite(value)
         better |= ~jnp.isfinite(held)
         best, flaws = select(better, (descent, flaws), (state.best, state.flaws))
-        rival = ~same & (flaw <= held_flaw) & (state.tried > 0)
+        rival = ~same & (flaw <= held_flaw) & (state.tried > 0) & (value - held < _near(problem))
         barren = jnp.where(better & ~same, 0, state.barren + 1)
         return Search(best, flaws, state.tried + 1, barren, state.rivals + rival)
 
@@ -92,8 +92,8 @@ def search(
         return (state.tried == 0) | (state.barren < _patience(problem, state))
 
     parameters = jax.ShapeDtypeStruct(problem.space.lower.shape, dtype)
-    descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters))
-    descent = descent._replace(best=descent.best._replace(value=jnp.full((), jnp.inf, dtype)))
+    descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters, worst))
+    descent = descent._replace(best=descent.best._replace(value=worst))
     start = Search(descent, jnp.zeros(k, jnp.int32), zero, zero, zero)
     return attempt(start) if count == 1 else jax.lax.while_loop(unfinished, attempt, start)
 
@@ -101,6 +101,15 @@ def search(
 def _agreement(problem: Problem, value: Float[Array, ""]) -> Float[Array, ""]:
     """Losses this close belong to one optimum, or to two that no one could tell apart."""
     return 0.005 / problem.evidence + 20 * eps(value) * (1 + abs(value))
+
+
+def _near(problem: Problem) -> Float[Array, ""]:
+    """An optimum this much worse still hints that a better one may exist.
+
+    It is what an atom's parameters gain by chance, several times over. Far worse ones only show
+    that a start was bad.
+    """
+    return (10 + 3 * len(problem.space.layout.position)) / problem.evidence
 
 
 def _patience(problem: Problem, state: Search) -> Array:

@@ -73,18 +73,16 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
     index = jnp.where(rows.weights > 0, jnp.arange(rows.size), jnp.argmax(rows.weights))
     problem = problem.on(rows.take(index, rows.weights))
 
-    summary = summarise(problem)
-    if plan.key is None and summary is not None and summary.sampled:
-        # A sample could lead the user's only start to another optimum.
-        summary = None
+    # A summary could lead the user's only start to another optimum.
+    summary = None if plan.key is None else summarise(problem)
     searched, rough = problem, limits
     if summary is not None:
         # Enough to rank the optima: the likelihood still to gain is far under 0.01.
         tolerance = jnp.maximum(limits.tolerance, 1e-3 * jax.lax.rsqrt(summary.evidence + 100))
         searched, rough = summary, limits._replace(tolerance=tolerance)
 
-    def from_start(start: Parameters) -> Descent:
-        return _from_start(searched, plan, start, rough)
+    def from_start(start: Parameters, bar: Array) -> Descent:
+        return _from_start(searched, plan, start, rough._replace(bar=bar))
 
     descent, flaws, tried, *_ = search(searched, from_start, plan.key, plan.init, plan.starts)
     steps = descent.steps
@@ -99,7 +97,8 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
     layout = problem.space.layout
     used = layout.add_up(jnp.tile(parameters[: layout.k], len(layout.position))) > 0
     at_floor = (problem.space.at_floor(parameters) & used).any()
-    note = jnp.where(at_floor, Status.AT_FLOOR, jnp.where(flaws.any(), Status.SPURIOUS, status))
+    needle = ((flaws == 2) & (parameters[: layout.k] > 0)).any()
+    note = jnp.where(at_floor, Status.AT_FLOOR, jnp.where(needle, Status.SPURIOUS, status))
     status = jnp.where(converged, note, status).astype(jnp.int32)
     return Solution(parameters, descent.best.value, descent.best.stationarity, status, steps, tried)
 
