@@ -19,7 +19,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from mixot._arrays import is_concrete
-from mixot._fingerprint import fingerprint
+from mixot._fingerprint import Program
 
 Result = TypeVar("Result")
 
@@ -89,28 +89,18 @@ def _as_count(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class _Batch:
     """`width` replicates as a program. Two are equal if they compute the same thing."""
 
-    jaxpr: Jaxpr
-    outputs: list[jax.ShapeDtypeStruct]
+    program: Program
+    outputs: list[jax.ShapeDtypeStruct] = dataclasses.field(compare=False)
     width: int
-
-    @functools.cached_property
-    def _identity(self) -> Hashable:
-        return fingerprint(self.jaxpr)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Batch) and self._identity == other._identity
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
 
     def __call__(
         self, constants: list[Array], key: PRNGKeyArray, indices: UInt32[Array, " width"]
     ) -> list[Array]:
-        return eval_jaxpr(self.jaxpr, constants, key, indices)
+        return eval_jaxpr(self.program.jaxpr, constants, key, indices)
 
     @property
     def batches_per_chunk(self) -> int:
@@ -147,7 +137,7 @@ def _trace_batch(
 
     indices = jax.ShapeDtypeStruct((width,), np.uint32)
     closed, outputs = jax.make_jaxpr(batch, return_shape=True)(key, indices)
-    return _Batch(closed.jaxpr, outputs, width), list(closed.consts), assemble
+    return _Batch(Program(closed.jaxpr), outputs, width), list(closed.consts), assemble
 
 
 def _raw(leaf: Any) -> Array:
@@ -170,7 +160,7 @@ def _default_width(fn: Callable[[PRNGKeyArray], Any], key: PRNGKeyArray) -> int:
     if memory is None:
         return 1  # On a CPU, `vmap` spills the cache and waits for its slowest member.
     # Fusion leaves few intermediate arrays alive at once.
-    footprint = sum(heapq.nlargest(16, _array_sizes(_trace_batch(fn, key, 1)[0].jaxpr)))
+    footprint = sum(heapq.nlargest(16, _array_sizes(_trace_batch(fn, key, 1)[0].program.jaxpr)))
     return max(1, min(MAX_DEFAULT_BATCH, memory // (2 * footprint)))
 
 

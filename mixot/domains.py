@@ -7,7 +7,7 @@ apart two of them are, and how the solver sees them: as a vector of coordinates 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,8 @@ class Real(Domain):
     shared: bool = False
 
     requirement = "finite"
+    # Values that differ by a multiple of this are the same point.
+    period: ClassVar[float | None] = None
 
     @property
     def parts(self) -> tuple["Real", ...]:
@@ -297,3 +299,9 @@ class Record(Domain):
 
     def embed(self, atom: Mapping[str, Array]) -> Float[Array, " m"]:
         return jnp.concatenate([part.embed(atom[name]) for name, part in self.fields])
+
+
+class Angle(Real):
+    """Radians, whose ground metric is arc length."""
+
+    period = 2 * math.pi

@@ -5,44 +5,76 @@ this one does not cancel when A is near B. Derivatives solve Sylvester equations
 finite where eigenvalues repeat.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from mixot._arrays import eps, matmul, safe_divide
-from mixot.domains import Covariance
-from mixot.transport._ground import pairwise, safe_power
+from mixot.domains import Atom, Covariance, Domain, Real, Record
+from mixot.transport._costs import Cost, Plan, Vector, mean_by_row
+from mixot.transport._ground import all_pairs, safe_power
 
 Matrix = Float[Array, "d d"]
 
 
-def bures_displacements(x: PyTree, y: PyTree) -> Float[Array, "n m size"]:
-    fields = set(x) if isinstance(x, Mapping) else set()
-    if fields not in ({"mean", "variance"}, {"mean", "covariance"}):
+def spread_field(domain: Domain) -> str | None:
+    """The name of the variance or covariance, if the atoms are those of normals."""
+    fields = set(domain.names) if isinstance(domain, Record) else set()
+    return next((name for name in ("variance", "covariance") if fields == {"mean", name}), None)
+
+
+class Bures(Cost):
+    """W_2 between normal components, which is in the data's units."""
+
+    def displacement(self, domain: Domain, x: Atom, y: Atom) -> Vector:
+        spread, d = _checked_field(domain), x["mean"].size
+        stored = {x[spread].shape, y[spread].shape}
+        if not stored <= {(), (d,), (d, d)}:
+            raise ValueError(
+                f"A {spread} of shape {max(stored)} does not fit a mean of length {d}."
+            )
+        if d == 1 or (d, d) not in stored:
+            gap = jnp.broadcast_to(_deviations(x[spread]) - _deviations(y[spread]), (d,))
+        else:
+            gap = _rotated_gap(_factor(x[spread], d), _factor(y[spread], d)).ravel()
+        return jnp.concatenate([(x["mean"] - y["mean"]).ravel(), gap])
+
+    def centres(self, domain: Domain, x: PyTree, y: PyTree, plan: Plan) -> PyTree:
+        """A step of generalised Procrustes analysis: average the roots, once rotated into line."""
+        spread, d = _checked_field(domain), x["mean"][0].size
+
+        def centre(part: Real, ours: Array, theirs: Array, gap: Callable) -> Array:
+            gaps = all_pairs(lambda a, b: gap(a, b).ravel(), ours, theirs)
+            return ours - mean_by_row(plan, gaps, part).reshape(ours.shape)
+
+        parts = domain.join(list(domain.parts))
+        mean = centre(parts["mean"], x["mean"], y["mean"], jnp.subtract)
+        if x[spread].ndim < 3:
+            roots = (jax.vmap(_deviations)(atoms[spread]) for atoms in (x, y))
+            variance = centre(parts[spread], *roots, jnp.subtract) ** 2
+            return {"mean": mean, spread: variance.reshape(x[spread].shape)}
+        roots = (jax.vmap(lambda matrix: _factor(matrix, d))(atoms[spread]) for atoms in (x, y))
+        root = centre(parts[spread], *roots, _rotated_gap)
+        return {"mean": mean, spread: matmul(root, root.mT)}
+
+
+def _checked_field(domain: Domain) -> str:
+    if (spread := spread_field(domain)) is None:
         raise ValueError(
             'cost="bures" needs atoms with the fields "mean" and either "variance" or "covariance".'
         )
-    (spread,) = fields - {"mean"}
-    d = x["mean"][0].size
-    stored = {x[spread].shape[1:], y[spread].shape[1:]}
-    if not stored <= {(), (d,), (d, d)}:
-        raise ValueError(f"A {spread} of shape {max(stored)} does not fit a mean of length {d}.")
-    diagonal = d == 1 or (d, d) not in stored
+    return spread
 
-    def factor(atom: Mapping[str, Array]) -> tuple[Array, Array]:
-        if diagonal:
-            variance = jnp.broadcast_to(atom[spread].ravel(), (d,))
-            return atom["mean"].ravel(), jnp.where(variance < 0, jnp.nan, safe_power(variance, 0.5))
-        matrix = Covariance((d, d), dimension=d).embed(atom[spread]).reshape(d, d)
-        return atom["mean"].ravel(), _square_root((matrix + matrix.T) / 2)
 
-    def displacement(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
-        gap = first[1] - second[1] if diagonal else _rotated_gap(first[1], second[1]).ravel()
-        return jnp.concatenate([first[0] - second[0], gap])
+def _deviations(variance: Array) -> Vector:
+    return safe_power(variance.ravel(), 0.5)
 
-    return pairwise(displacement, jax.vmap(factor)(x), jax.vmap(factor)(y))
+
+def _factor(covariance: Array, d: int) -> Matrix:
+    matrix = Covariance((d, d), dimension=d).embed(covariance).reshape(d, d)
+    return _square_root((matrix + matrix.T) / 2)
 
 
 def _rotated_gap(first: Matrix, second: Matrix) -> Matrix:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import eps, matmul, select
+from mixot.transport._mass import live_cells
 
 # ε falls from the largest cost to its target by this factor a stage.
 ANNEALING = 2
@@ -38,15 +39,23 @@ class _Duals(NamedTuple):
         return jnp.exp(jnp.minimum(self.log_ratio, 0.9 * jnp.log(jnp.finfo(self.f.dtype).max)))
 
 
-def entropic_cost(
-    a: Rows, b: Columns, cost: Cells, max_steps: int
-) -> tuple[Float[Array, ""], Bool[Array, ""]]:
-    """min <P, cost> + KL(P | a ⊗ b), and whether it was reached."""
+class Entropic(NamedTuple):
+    value: Float[Array, ""]
+    plan: Cells
+    duals: tuple[Rows, Columns]
+    converged: Bool[Array, ""]
+
+
+def entropic_optimum(a: Rows, b: Columns, cost: Cells, max_steps: int) -> Entropic:
+    """min <P, cost> + KL(P | a ⊗ b)."""
     if len(b) > len(a):  # Newton's system has a row for each column.
-        return entropic_cost(b, a, cost.T, max_steps)
+        mirrored = entropic_optimum(b, a, cost.T, max_steps)
+        return mirrored._replace(plan=mirrored.plan.T, duals=mirrored.duals[::-1])
     fixed = jax.lax.stop_gradient((a, b, cost))
     duals, converged = _newton(*fixed, _sinkhorn(*fixed), max_steps)
-    return _value(a, b, cost, duals), converged
+    moving = _optimal(a, b, cost, duals)
+    plan = a[:, None] * moving.ratio * b[None]
+    return Entropic(_value(a, b, cost, duals), plan, (moving.f, moving.g), converged)
 
 
 def _sinkhorn(a: Rows, b: Columns, cost: Cells) -> Columns:
@@ -57,7 +66,7 @@ def _sinkhorn(a: Rows, b: Columns, cost: Cells) -> Columns:
         from ott.problems.linear.linear_problem import LinearProblem
         from ott.solvers.linear.sinkhorn import Sinkhorn
 
-    cost = jnp.where((a[:, None] > 0) & (b[None] > 0), cost, 0)
+    cost = jnp.where(live_cells((a, b)), cost, 0)
     first = jnp.maximum(cost.max(), 1)
     count = ITERATIONS_PER_STAGE
     solver = Sinkhorn(min_iterations=count, inner_iterations=count, max_iterations=count)

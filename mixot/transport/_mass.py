@@ -1,27 +1,38 @@
 """Weights and flows, with rounding told apart from real mass."""
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
-from jaxtyping import Array, DTypeLike, Float, Int
+from jaxtyping import Array, Bool, DTypeLike, Float
 
 from mixot.measure import MASS_TOLERANCE
-from mixot.transport._status import TransportStatus, unless
+from mixot.transport._status import Code, TransportStatus, first_trouble, unless
 
 Marginals = tuple[Float[Array, " n"], Float[Array, " m"]]
 
 
+def normalised(weights: Float[Array, " n"], dtype: DTypeLike) -> tuple[Float[Array, " n"], Code]:
+    """Weights that sum to one, and a status. Invalid ones become uniform, so that solvers end."""
+    weights = weights.astype(dtype)
+    mass = weights.sum()
+    valid = (weights.min() >= 0) & (abs(mass - 1) <= MASS_TOLERANCE)
+    status = first_trouble(
+        unless(~jnp.isnan(mass), TransportStatus.MISSING),
+        unless(valid, TransportStatus.INVALID_WEIGHTS),
+    )
+    return jnp.where(valid, weights / jnp.where(valid, mass, 1), 1 / len(weights)), status
+
+
 def marginals(
     a: Float[Array, " n"], b: Float[Array, " m"], dtype: DTypeLike
-) -> tuple[Marginals, Int[Array, ""]]:
-    """Both sides normalised, and a status. Invalid weights become uniform, so solvers end."""
-    status = unless(0, ~(jnp.isnan(a).any() | jnp.isnan(b).any()), TransportStatus.MISSING)
-    normalised = []
-    for weights in (a.astype(dtype), b.astype(dtype)):
-        valid = (weights >= 0).all() & (abs(weights.sum() - 1) <= MASS_TOLERANCE)
-        status = unless(status, valid, TransportStatus.INVALID_WEIGHTS)
-        weights = jnp.where(valid, weights, 1)
-        normalised.append(weights / weights.sum())
-    return (normalised[0], normalised[1]), status
+) -> tuple[Marginals, Code]:
+    (a, first), (b, second) = normalised(a, dtype), normalised(b, dtype)
+    return (a, b), first_trouble(first, second)
+
+
+def live_cells(weights: Marginals) -> Bool[Array, "n m"]:
+    """The pairs of atoms of which neither is empty."""
+    return (weights[0][:, None] > 0) & (weights[1][None] > 0)
 
 
 def precision_of(a: Array, b: Array) -> float:
@@ -29,12 +40,12 @@ def precision_of(a: Array, b: Array) -> float:
     return float(max(jnp.finfo(a.dtype).eps, jnp.finfo(b.dtype).eps))
 
 
-def discard_rounding(flow: Array, summed: Array, lighter_atom: Array, precision: float) -> Array:
+def discard_rounding(flow: Any, summed: Any, lighter_atom: Any, precision: float) -> Any:
     """Zero the flows that are only the rounding error of sums as large as `summed`.
 
     The r-th root would magnify them: 0.1 + 0.2 − 0.3 is 5e-17, whose 20th root is 0.15. A flow
-    that is a real share of one of its atoms stays, however light. Derivatives are unchanged.
+    that is a real share of one of its atoms stays, however light. Takes NumPy or JAX arrays.
     """
-    noise = jnp.minimum(2 * precision * summed, precision**0.5 * lighter_atom)
-    spurious = (flow <= noise) | (lighter_atom == 0)
-    return flow - jax.lax.stop_gradient(jnp.where(spurious, flow, 0))
+    xp = flow.__array_namespace__()
+    noise = xp.minimum(2 * precision * summed, precision**0.5 * lighter_atom)
+    return xp.where(flow > noise, xp.minimum(flow, lighter_atom), 0)

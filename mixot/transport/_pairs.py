@@ -1,40 +1,75 @@
 """Two measures made comparable: one domain, one dtype and one batch."""
 
-import math
-import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from mixot._arrays import is_concrete
-from mixot.domains import Domain
+from mixot.domains import Domain, Real, Record
 from mixot.measure import MixingMeasure
-from mixot.transport._mass import Marginals, marginals
-from mixot.transport._status import TransportStatus, unless
+from mixot.transport._mass import Marginals, marginals, precision_of
+from mixot.transport._status import Code, Result, TransportStatus, first_trouble, run, unless
 
 Shape = tuple[int, ...]
 
 
-def check_measures(G: Any, H: Any) -> None:
-    for name, measure in [("G", G), ("H", H)]:
-        if not isinstance(measure, MixingMeasure):
-            raise TypeError(
-                f"{name} must be a MixingMeasure, not {type(measure).__name__}. "
-                "Pass fit.measure, or MixingMeasure(weights, atoms)."
-            )
+class Pair(NamedTuple):
+    """Two single measures with normalised weights, their rounding, and what is wrong with them."""
+
+    weights: Marginals
+    atoms: tuple[PyTree, PyTree]
+    domain: Domain
+    precision: float
+    status: Code
+
+    def coordinates(self) -> tuple[Float[Array, "n d"], Float[Array, "m d"]]:
+        embed = jax.vmap(self.domain.embed)
+        return embed(self.atoms[0]), embed(self.atoms[1])
 
 
-def as_order(r: Any) -> float:
-    if not is_concrete(r):
-        raise TypeError("r must be a Python number, not a traced one. Make it a static argument.")
-    real = isinstance(r, numbers.Real) or (np.ndim(r) == 0 and np.asarray(r).dtype.kind in "iuf")
-    if not (real and 1 <= float(r) < math.inf):
-        raise ValueError(f"r must be a finite number, at least 1, not {r!r}.")
-    return float(r)
+def pair_of(G: MixingMeasure, H: MixingMeasure) -> Pair:
+    weights, status = marginals(G.weights, H.weights, common_dtype(G, H))
+    domain, x, y = aligned_atoms(G, H)
+    status = first_trouble(status, atom_status(G), atom_status(H))
+    return Pair(weights, (x, y), domain, precision_of(G.weights, H.weights), status)
+
+
+def atom_status(G: MixingMeasure) -> Code:
+    """NaN marks a failed fit. An infinite atom is invalid unless it is empty."""
+    sizes = jnp.hstack([abs(leaf).reshape(G.k, -1) for leaf in jax.tree.leaves(G.atoms)])
+    return first_trouble(
+        unless(~jnp.isnan(sizes).any(), TransportStatus.MISSING),
+        unless(~(jnp.isinf(sizes) & (G.weights[:, None] > 0)).any(), TransportStatus.INVALID_COST),
+    )
+
+
+def compare(
+    of: Callable[..., tuple[Result, Code]],
+    G: MixingMeasure,
+    H: MixingMeasure,
+    *arguments: Any,
+    **static: Hashable,
+) -> Result:
+    """`of(pair, *arguments, **static)` over two batches, compiled, with its status acted on."""
+    return run(over_pairs, G, H, *arguments, of=of, **static)
+
+
+def over_pairs(
+    G: MixingMeasure,
+    H: MixingMeasure,
+    *arguments: Any,
+    of: Callable[..., tuple[Result, Code]],
+    **static: Hashable,
+) -> tuple[Result, Code]:
+    def of_measures(G: MixingMeasure, H: MixingMeasure) -> tuple[Result, Code]:
+        pair = pair_of(G, H)
+        result, status = of(pair, *arguments, **static)
+        return result, first_trouble(pair.status, status)
+
+    return over_batch(of_measures, (G.batch_shape, H.batch_shape))(G, H)
 
 
 def common_batch(*shapes: Shape) -> Shape:
@@ -57,11 +92,13 @@ def over_batch(function: Callable, shapes: Sequence[Shape]) -> Callable:
     return lambda *trees: function(*map(broadcast, trees, shapes))
 
 
-def checked_marginals(G: MixingMeasure, H: MixingMeasure) -> tuple[Marginals, Int[Array, ""]]:
-    """The normalised weights of one pair, and its status so far."""
-    weights, status = marginals(G.weights, H.weights, _dtype(G, H))
-    missing = jnp.stack([jnp.isnan(leaf).any() for leaf in jax.tree.leaves((G.atoms, H.atoms))])
-    return weights, unless(status, ~missing.any(), TransportStatus.MISSING)
+def domain_of(G: MixingMeasure) -> Domain:
+    """The measure's domain, which for a plain one is real numbers."""
+    if G.domain is not None:
+        return G.domain
+    if isinstance(G.atoms, Mapping):
+        return Record(**{name: Real() for name in sorted(G.atoms)})
+    return Real()
 
 
 def aligned_atoms(G: MixingMeasure, H: MixingMeasure) -> tuple[Domain, PyTree, PyTree]:
@@ -69,10 +106,10 @@ def aligned_atoms(G: MixingMeasure, H: MixingMeasure) -> tuple[Domain, PyTree, P
     if G.domain is None and H.domain is not None:
         domain, y, x = aligned_atoms(H, G)
         return domain, x, y
-    domain = G.domain or Domain()
-    x, y = jax.tree.map(lambda leaf: leaf.astype(_dtype(G, H)), (G.atoms, H.atoms))
+    domain = domain_of(G)
+    x, y = jax.tree.map(lambda leaf: leaf.astype(common_dtype(G, H)), (G.atoms, H.atoms))
     mismatch = ValueError(
-        f"The measures' atoms do not match: one has {_describe(x)}, the other {_describe(y)}. "
+        f"The measures' atoms do not match: one has {describe(x)}, the other {describe(y)}. "
         "They need the same fields and dimensions."
     )
     if jax.tree.structure(x) != jax.tree.structure(y):
@@ -96,7 +133,7 @@ def aligned_atoms(G: MixingMeasure, H: MixingMeasure) -> tuple[Domain, PyTree, P
     return domain, x, y
 
 
-def _dtype(G: MixingMeasure, H: MixingMeasure) -> np.dtype:
+def common_dtype(G: MixingMeasure, H: MixingMeasure) -> np.dtype:
     return jnp.result_type(*jax.tree.leaves((G, H)))
 
 
@@ -113,9 +150,8 @@ def _embedded_size(domain: Domain, atoms: PyTree) -> int | None:
         return None
 
 
-def _describe(atoms: PyTree) -> str:
+def describe(atoms: PyTree, depth: int = 1) -> str:
     if isinstance(atoms, Mapping):
-        return "fields " + ", ".join(
-            f"{name!r} of shape {x.shape[1:]}" for name, x in atoms.items()
-        )
-    return f"shape {atoms.shape[1:]}"
+        fields = (f"{name!r} of shape {atoms[name].shape[depth:]}" for name in sorted(atoms))
+        return "fields " + ", ".join(fields)
+    return f"shape {atoms.shape[depth:]}"

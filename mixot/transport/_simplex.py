@@ -20,9 +20,9 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from mixot.transport._mass import discard_rounding
+from mixot._arrays import matmul
+from mixot.transport._mass import Marginals, discard_rounding
 
-MAX_ATOMS = 2048
 WORD = 32
 # A block on a CPU stays in cache, and does not wait long for its slowest lane.
 BLOCK_LANES = 128
@@ -31,7 +31,7 @@ BLOCK_CELLS = 2**14
 REFINEMENT = 64
 
 
-class Basis(NamedTuple):
+class SimplexBasis(NamedTuple):
     """An optimal tree. It is optimal too when costs are capped at `ceiling(n, m)` × scale^r."""
 
     cells: Int[Array, " edges"]
@@ -40,6 +40,22 @@ class Basis(NamedTuple):
     flow: Float[Array, " edges"]
     scale: Float[Array, ""]
     converged: Bool[Array, ""]
+
+    @property
+    def inverse(self) -> Float[Array, "atoms edges"]:
+        inside = _members(self.cuts, len(self.cells) + 1)
+        return jnp.where(inside, self.sign[None], 0).astype(self.flow.dtype)
+
+    def carry(self, a: Float[Array, " n"], b: Float[Array, " m"]) -> Float[Array, " edges"]:
+        """The flows that take `a` to `b` along the tree."""
+        return matmul(jnp.concatenate([a, -b]), self.inverse)
+
+    def duals(self, cost: Float[Array, "n m"]) -> Marginals:
+        """The duals for `cost`, in whose units `scale` must be."""
+        n, m = cost.shape
+        edges = jnp.minimum(cost.ravel()[self.cells], ceiling(n, m) * self.scale)
+        potential = matmul(self.inverse, edges)
+        return potential[:n], -potential[n:]
 
 
 class _Tree(NamedTuple):
@@ -57,29 +73,19 @@ def ceiling(n: int, m: int) -> int:
     return min(n, m) + 1
 
 
-def check_size(n: int, m: int) -> None:
-    if n + m > MAX_ATOMS:
-        raise ValueError(
-            f"Exact transport off the line takes at most {MAX_ATOMS} atoms in all, not {n} + {m}. "
-            "Merge atoms, or use transport.sinkhorn_divergence."
-        )
-
-
-def optimal_basis(
+def simplex_basis(
     a: Float[Array, " n"],
     b: Float[Array, " m"],
     ground: Float[Array, "n m"],
     r: float,
     precision: float,
-    max_pivots: int | None = None,
-) -> Basis:
+    max_pivots: int,
+) -> SimplexBasis:
     """Minimise the transport of `ground`^r, which must be finite and not negative."""
-    if max_pivots is None:
-        max_pivots = 100 * (len(a) + len(b))
     solve_block = functools.partial(_solve, r=r, precision=precision, max_pivots=max_pivots)
 
     @custom_vmap
-    def solve_all(a: Array, b: Array, ground: Array) -> Basis:
+    def solve_all(a: Array, b: Array, ground: Array) -> SimplexBasis:
         count = len(ground)
         lanes = max(count, 1)
         if jax.default_backend() == "cpu":
@@ -98,7 +104,9 @@ def optimal_basis(
         return jax.tree.map(lambda x: jax.lax.collapse(jnp.moveaxis(x, -1, 1), 0, 2)[:count], bases)
 
     @solve_all.def_vmap
-    def merge_batches(size: int, batched: list[bool], *arrays: Array) -> tuple[Basis, Basis]:
+    def merge_batches(
+        size: int, batched: list[bool], *arrays: Array
+    ) -> tuple[SimplexBasis, SimplexBasis]:
         full = [
             x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
             for x, has_axis in zip(arrays, batched, strict=True)
@@ -111,7 +119,7 @@ def optimal_basis(
     return jax.tree.map(lambda x: x[0], solve_all(*problem))
 
 
-def members(cuts: UInt32[Array, "words *rest"], atoms: int) -> Bool[Array, "atoms *rest"]:
+def _members(cuts: UInt32[Array, "words *rest"], atoms: int) -> Bool[Array, "atoms *rest"]:
     """The masks as booleans."""
     shifts = np.arange(WORD, dtype=np.uint32)[:atoms].reshape(-1, *[1] * (cuts.ndim - 1))
     return jax.lax.collapse((cuts[:, None] >> shifts[None]) & 1, 0, 2)[:atoms] == 1
@@ -216,11 +224,11 @@ def _pivot_to_optimum(
             tree.extra - loss * extra,
         )
         shift = jnp.minimum(reduced, 0)[None] * jnp.sign(extra).astype(costs.dtype)
-        potential += jnp.where(members(cut, n + m), shift, 0)
+        potential += jnp.where(_members(cut, n + m), shift, 0)
         return tree, potential, price(potential), pivots_left - 1
 
     signed = jnp.sign(tree.extra).astype(costs.dtype) * _take(costs.reshape(n * m, -1), tree.cells)
-    potential = jnp.where(members(tree.cuts, n + m), signed[None], 0).sum(1, dtype=costs.dtype)
+    potential = jnp.where(_members(tree.cuts, n + m), signed[None], 0).sum(1, dtype=costs.dtype)
     tree, _, (reduced, _, _), pivots_left = jax.lax.while_loop(
         lambda state: (state[2][0] < 0).any() & (state[3] > 0),
         pivot,
@@ -234,7 +242,7 @@ def _settled_flow(
 ) -> Float[Array, "edges lanes"]:
     """Flows from the weights on the lighter side of each cut, free of the pivots' rounding."""
     n, m = len(a), len(b)
-    inside = members(tree.cuts, n + m)
+    inside = _members(tree.cuts, n + m)
     lighter = jnp.where(inside, jnp.concatenate([a, b])[:, None], 0).sum(0) <= 1
     side = inside == lighter[None]
     supply = jnp.where(side[:n], a[:, None], 0).sum(0)
@@ -253,7 +261,7 @@ def _solve(
     r: float,
     precision: float,
     max_pivots: int,
-) -> Basis:
+) -> SimplexBasis:
     n, m, lanes = ground.shape
     cap = ceiling(n, m)
     integer = np.dtype(f"int{8 * ground.dtype.itemsize}")
@@ -274,12 +282,14 @@ def _solve(
             tree, jnp.rint(costs).astype(integer), pivots_left
         )
         flow = _settled_flow(tree, a, b, precision)
-        basis = Basis(tree.cells, tree.cuts, jnp.sign(tree.extra), flow, scale, optimal)
+        basis = SimplexBasis(tree.cells, tree.cuts, jnp.sign(tree.extra), flow, scale, optimal)
         used = jnp.where(flow > 0, _take(ground.reshape(n * m, lanes), tree.cells), 0).max(0)
         coarse = optimal & (REFINEMENT * cap * relative(used, scale) < top)
         return basis, tree, jnp.where(coarse, used, scale), coarse.any(), pivots_left
 
     tree = _greedy_tree(jnp.concatenate([a, b]), ground)
-    unsolved = Basis(tree.cells, tree.cuts, tree.extra, tree.flow, largest, jnp.zeros(lanes, bool))
+    unsolved = SimplexBasis(
+        tree.cells, tree.cuts, tree.extra, tree.flow, largest, jnp.zeros(lanes, bool)
+    )
     start = unsolved, tree, largest, np.True_, np.int32(max_pivots)
     return jax.lax.while_loop(lambda state: state[3], refine, start)[0]

@@ -1,27 +1,46 @@
-"""The debiased Sinkhorn divergence between mixing measures."""
+"""Entropic transport between mixing measures, and its debiased form."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from mixot._arrays import as_numbers, is_concrete
+from mixot._arrays import frozen
 from mixot.measure import MixingMeasure
-from mixot.transport._entropic import entropic_cost
-from mixot.transport._ground import lengths, positive_or_one, powers
-from mixot.transport._pairs import (
-    aligned_atoms,
-    as_order,
-    check_measures,
-    checked_marginals,
-    over_batch,
-)
-from mixot.transport._status import TransportStatus, raise_if_concrete, spoil, unless
+from mixot.transport._arguments import as_count, as_order, as_positive
+from mixot.transport._costs import Cost
+from mixot.transport._entropic import Entropic, entropic_optimum
+from mixot.transport._exact import Solved
+from mixot.transport._ground import Scalar, lengths, longest, positive_or_one, powers, unscaled
+from mixot.transport._mass import live_cells
+from mixot.transport._named_costs import CostLike, as_cost
+from mixot.transport._pairs import Pair, compare
+from mixot.transport._status import Code, TransportStatus, first_trouble, unless
 
 RELATIVE_EPSILON = 0.05
+# A Newton step takes the cube of this many operations.
+MAX_ATOMS = 8192
+
+
+class EntropicSolution(Solved):
+    """An entropic solution, whose plan is P_ij = a_i b_j exp((u_i + v_j − cost_ij) / ε)."""
+
+    plan: Float[Array, "*batch n m"]
+    epsilon: Float[Array, "*batch"]
+
+
+def entropic_transport(
+    G: MixingMeasure,
+    H: MixingMeasure,
+    r: float = 2,
+    epsilon: Any = None,
+    *,
+    cost: CostLike = None,
+    max_steps: int = 1000,
+) -> EntropicSolution:
+    """OT(G, H) = min <P, ρ^r> + ε KL(P | a ⊗ b). The arguments are `sinkhorn_divergence`'s."""
+    return _compare(_transport, G, H, r, epsilon, cost, max_steps, solved=min)
 
 
 def sinkhorn_divergence(
@@ -30,6 +49,7 @@ def sinkhorn_divergence(
     r: float = 2,
     epsilon: Any = None,
     *,
+    cost: CostLike = None,
     max_steps: int = 1000,
 ) -> Float[Array, "*batch"]:
     """OT(G, H) − OT(G, G) / 2 − OT(H, H) / 2, where OT = min <P, ρ^r> + ε KL(P | a ⊗ b).
@@ -42,65 +62,101 @@ def sinkhorn_divergence(
         r: The order, a Python number of at least 1.
         epsilon: ε, in the units of ρ^r. By default 0.05 times the mean of ρ^r under G ⊗ H, which
             is differentiated like the rest.
+        cost: The ground metric ρ, as for `wasserstein`. It must be finite.
         max_steps: The cap on the Newton steps that follow Sinkhorn's iterations.
 
     Returns:
         The divergence. It is NaN for a failed fit, and under a transform for invalid input or a
         solve that did not converge.
     """
-    check_measures(G, H)
-    if not (isinstance(max_steps, int) and max_steps >= 0):
-        raise ValueError(f"max_steps must be an integer, zero or more, not {max_steps!r}.")
-    if epsilon is not None:
-        epsilon = as_numbers(epsilon, "epsilon")
-        if epsilon.ndim or (is_concrete(epsilon) and not 0 < epsilon < np.inf):
-            raise ValueError(
-                f"epsilon must be one positive, finite number, not {epsilon}. "
-                "For epsilon = 0, use wasserstein with root=False."
-            )
-    divergence, status = _divergences(G, H, epsilon, as_order(r), max_steps)
-    raise_if_concrete(status)
-    return divergence
+    return _compare(_divergence, G, H, r, epsilon, cost, max_steps, solved=max)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _divergences(
-    G: MixingMeasure, H: MixingMeasure, epsilon: Array | None, r: float, max_steps: int
-) -> tuple[Float[Array, "*batch"], Int[Array, "*batch"]]:
-    divergence = functools.partial(_divergence, epsilon=epsilon, r=r, max_steps=max_steps)
-    return over_batch(divergence, (G.batch_shape, H.batch_shape))(G, H)
+def _compare(
+    of: Any,
+    G: MixingMeasure,
+    H: MixingMeasure,
+    r: Any,
+    epsilon: Any,
+    cost: CostLike,
+    max_steps: Any,
+    solved: Any,
+) -> Any:
+    cost = as_cost(cost, G, H)
+    if solved(G.k, H.k) > MAX_ATOMS:
+        raise ValueError(
+            f"Entropic transport solves a linear system in at most {MAX_ATOMS} atoms, but these "
+            f"measures have {G.k} and {H.k}. Merge atoms, or use transport.sliced_wasserstein."
+        )
+    epsilon = None if epsilon is None else as_positive(epsilon, "epsilon")
+    r, max_steps = as_order(r, finite=True), as_count(max_steps, "max_steps", least=0)
+    return compare(of, G, H, cost, epsilon, r=r, max_steps=max_steps)
+
+
+class _Units(NamedTuple):
+    """The longest distance between the two measures, and ε in units of its r-th power."""
+
+    scale: Scalar
+    epsilon: Scalar
+    status: Code
+
+
+def _units(pair: Pair, cost: Cost, epsilon: Array | None, r: float) -> _Units:
+    (a, b), across = pair.weights, cost.displacements(pair.domain, *pair.atoms)
+    top = frozen(longest(live_cells(pair.weights), lengths(across)))
+    scale = positive_or_one(top)
+    if epsilon is None:
+        mean = jnp.sum(a[:, None] * b[None] * powers(across, scale, r))
+        epsilon = positive_or_one(RELATIVE_EPSILON * mean)
+    else:
+        epsilon = unscaled(epsilon.astype(a.dtype), 1 / scale, r)
+    status = first_trouble(
+        pair.status,
+        unless(jnp.isfinite(top), TransportStatus.INVALID_COST),
+        unless((epsilon > 0) & (epsilon < jnp.inf), TransportStatus.MAX_STEPS),
+    )
+    return _Units(scale, epsilon, status)
+
+
+def _optimum(
+    pair: Pair, sides: tuple[int, int], cost: Cost, units: _Units, r: float, max_steps: int
+) -> Entropic:
+    """Transport, in units of ε, from one side of the pair to the same or the other."""
+    # From differences, since ott's expanded square loses float32's digits at an offset.
+    displacement = cost.displacements(pair.domain, *(pair.atoms[side] for side in sides))
+    scaled = powers(displacement, units.scale, r) / units.epsilon
+    scaled = jnp.where(units.status == TransportStatus.SOLVED, scaled, 0)
+    return entropic_optimum(pair.weights[sides[0]], pair.weights[sides[1]], scaled, max_steps)
+
+
+def _not_negative(value: Scalar) -> Scalar:
+    """Without the rounding that took it below zero. Derivatives are unchanged."""
+    return value - frozen(jnp.minimum(value, 0))
+
+
+def _transport(
+    pair: Pair, cost: Cost, epsilon: Array | None, r: float, max_steps: int
+) -> tuple[EntropicSolution, Code]:
+    units = _units(pair, cost, epsilon, r)
+    optimum = _optimum(pair, (0, 1), cost, units, r, max_steps)
+    status = first_trouble(units.status, unless(optimum.converged, TransportStatus.MAX_STEPS))
+    value, duals, epsilon = jax.tree.map(
+        lambda x: unscaled(x * units.epsilon, units.scale, r),
+        (_not_negative(optimum.value), optimum.duals, 1),
+    )
+    return EntropicSolution(value, duals, status, optimum.plan, jnp.asarray(epsilon)), status
 
 
 def _divergence(
-    G: MixingMeasure, H: MixingMeasure, epsilon: Array | None, r: float, max_steps: int
-) -> tuple[Float[Array, ""], Int[Array, ""]]:
-    (a, b), status = checked_marginals(G, H)
-    domain, x, y = aligned_atoms(G, H)
-    x, y = jax.vmap(domain.embed)(x), jax.vmap(domain.embed)(y)
-    live = (a[:, None] > 0) & (b[None] > 0)
-    scale = jnp.where(live, lengths(x[:, None] - y[None]), 0).max()
-    status = unless(status, jnp.isfinite(scale), TransportStatus.INVALID_COST)
-    scale = positive_or_one(scale)
-    half = scale ** (r / 2)  # scale^r alone may overflow where the result does not.
-
-    def cost(x: Array, y: Array) -> Array:
-        # Differences, since ott's expanded square loses float32's digits at an offset.
-        return powers(x[:, None] - y[None], scale, r)
-
-    if epsilon is None:
-        epsilon = positive_or_one(RELATIVE_EPSILON * jnp.sum(a[:, None] * b[None] * cost(x, y)))
-    else:
-        epsilon = epsilon.astype(a.dtype) / half / half
-    status = unless(status, (epsilon > 0) & (epsilon < jnp.inf), TransportStatus.MAX_STEPS)
-
-    def transport(a: Array, x: Array, b: Array, y: Array) -> tuple[Array, Array]:
-        scaled = jnp.where(status == TransportStatus.SOLVED, cost(x, y) / epsilon, 0)
-        return entropic_cost(a, b, scaled, max_steps)
-
-    terms = transport(a, x, b, y), transport(a, x, a, x), transport(b, y, b, y)
-    (across, within_G, within_H), converged = zip(*terms, strict=True)
-    status = unless(status, jnp.stack(converged).all(), TransportStatus.MAX_STEPS)
-    value = across - (within_G + within_H) / 2
-    if r <= 2:  # exp(−ρ^r) is then positive definite, so only rounding can be negative.
-        value -= jax.lax.stop_gradient(jnp.minimum(value, 0))
-    return spoil(value * epsilon * half * half, status), status
+    pair: Pair, cost: Cost, epsilon: Array | None, r: float, max_steps: int
+) -> tuple[Scalar, Code]:
+    units = _units(pair, cost, epsilon, r)
+    across, within_G, within_H = (
+        _optimum(pair, sides, cost, units, r, max_steps) for sides in [(0, 1), (0, 0), (1, 1)]
+    )
+    value = across.value - (within_G.value + within_H.value) / 2
+    if r <= 2 and cost.is_flat(pair.domain):  # exp(−ρ^r) is then positive definite.
+        value = _not_negative(value)
+    converged = across.converged & within_G.converged & within_H.converged
+    status = first_trouble(units.status, unless(converged, TransportStatus.MAX_STEPS))
+    return unscaled(value * units.epsilon, units.scale, r), status

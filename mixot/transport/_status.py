@@ -1,16 +1,24 @@
 """How a transport problem ended: a code under a transform, an exception outside one."""
 
 import enum
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from mixot._arrays import is_concrete
 
+Result = TypeVar("Result")
+Code = Int[Array, "*batch"]
+
 
 class TransportStatus(enum.IntEnum):
-    """The values of `Solution.status`. Of two troubles, the lower code is reported."""
+    """The values of a solution's `status`."""
 
     SOLVED = 0
     MISSING = 1
@@ -18,6 +26,8 @@ class TransportStatus(enum.IntEnum):
     INVALID_COST = 3
     MAX_PIVOTS = 4
     MAX_STEPS = 5
+    UNEQUAL_ORDERS = 6
+    UNSETTLED = 7
 
 
 _ERRORS = {
@@ -28,8 +38,9 @@ _ERRORS = {
     ),
     TransportStatus.INVALID_COST: (
         ValueError,
-        "A cost{where} is not valid. Costs must be finite, ground distances must not be negative, "
-        "and covariances must be positive semidefinite.",
+        "A cost{where} is not valid. Atoms and matrices of costs must be finite, ground distances "
+        "must not be negative or NaN, and atoms must lie in their domain: covariances must be "
+        "positive semidefinite.",
     ),
     TransportStatus.MAX_PIVOTS: (
         RuntimeError,
@@ -41,26 +52,54 @@ _ERRORS = {
         "Entropic transport did not converge{where}. Raise epsilon or max_steps, "
         "or use wasserstein, which is its limit at epsilon = 0.",
     ),
+    TransportStatus.UNEQUAL_ORDERS: (
+        ValueError,
+        "D_N pairs atoms one to one, but the measures{where} have different numbers of them. "
+        "Use wasserstein, or fit the same k.",
+    ),
+    TransportStatus.UNSETTLED: (
+        RuntimeError,
+        "The barycentre did not settle{where}. Raise max_steps, or lower k.",
+    ),
 }
 
 
-def unless(status: Int[Array, ""] | int, holds: Bool[Array, ""], trouble: int) -> Int[Array, ""]:
-    """`status`, or `trouble` if it is the first to arise."""
-    return jnp.where((status == TransportStatus.SOLVED) & ~holds, np.int32(trouble), status)
+def unless(holds: Bool[Array, "*batch"], trouble: TransportStatus) -> Code:
+    return jnp.where(holds, np.int32(TransportStatus.SOLVED), np.int32(trouble))
 
 
-def spoil(value: Float[Array, "..."], status: Int[Array, ""]) -> Float[Array, "..."]:
+def first_trouble(*codes: Code) -> Code:
+    return functools.reduce(lambda first, later: jnp.where(first != 0, first, later), codes)
+
+
+def spoil(result: Result, status: Code) -> Result:
     """NaN for an unsolved problem, as a product so that its derivatives are NaN too."""
-    return value * jnp.where(status == TransportStatus.SOLVED, 1, jnp.nan).astype(value.dtype)
+
+    def spoil_array(array: Array) -> Array:
+        if not eqx.is_inexact_array(array):
+            return array
+        solved = jnp.expand_dims(status == 0, range(status.ndim, array.ndim))
+        return array * jnp.where(solved, 1, jnp.nan).astype(array.dtype)
+
+    return jax.tree.map(spoil_array, result)
 
 
-def raise_if_concrete(status: Int[Array, "*batch"]) -> None:
-    """Raise for the first trouble. A failed fit is not one: it stays NaN in its batch."""
-    if not is_concrete(status):
-        return
-    codes = np.asarray(status)
-    failed = codes > TransportStatus.MISSING
-    if failed.any():
-        member = np.argwhere(failed)[0].tolist()
+def run(
+    function: Callable[..., tuple[Result, Code]], *arguments: Any, **static: Hashable
+) -> Result:
+    """Compile and call a function that returns its status, and act on that status.
+
+    The first concrete trouble raises. A failed fit is not one: it stays NaN in its batch.
+    """
+    result, status = _compiled(function, tuple(static.items()), *arguments)
+    if is_concrete(status) and (codes := np.asarray(status)).max(initial=0) > 1:
+        member = np.argwhere(codes > TransportStatus.MISSING)[0].tolist()
         error, message = _ERRORS[TransportStatus(codes[tuple(member)])]
         raise error(message.format(where=f" in member {member} of the batch" if member else ""))
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(function: Callable, static: tuple, *arguments: Any) -> tuple[Any, Code]:
+    result, status = function(*arguments, **dict(static))
+    return spoil(result, status), status

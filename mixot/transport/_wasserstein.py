@@ -1,144 +1,158 @@
-"""The exact Wasserstein distance between mixing measures."""
+"""The exact Wasserstein distance between mixing measures, and the coupling that attains it."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal
+import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from mixot.domains import Atom
+from mixot._arrays import frozen
 from mixot.measure import MixingMeasure
-from mixot.transport._bures import bures_displacements
-from mixot.transport._exact import least_cost
+from mixot.transport._arguments import as_order
+from mixot.transport._bottleneck import bottleneck_cell
+from mixot.transport._costs import Cost
+from mixot.transport._exact import (
+    Basis,
+    Solution,
+    least_cost,
+    optimal_basis,
+    solution_of,
+    status_of,
+)
 from mixot.transport._ground import (
+    Scalar,
     lengths,
-    pairwise,
+    longest,
     positive_or_one,
+    power_mean,
     powers,
-    safe_power,
-    user_displacement,
+    take,
+    unscaled,
 )
-from mixot.transport._line import quantile_plan
-from mixot.transport._mass import Marginals, precision_of
-from mixot.transport._pairs import (
-    aligned_atoms,
-    as_order,
-    check_measures,
-    checked_marginals,
-    over_batch,
-)
-from mixot.transport._simplex import check_size, optimal_basis
-from mixot.transport._status import TransportStatus, raise_if_concrete, spoil, unless
+from mixot.transport._line import Staircase, quantile_plan
+from mixot.transport._mass import Marginals, live_cells
+from mixot.transport._named_costs import CostLike, as_cost
+from mixot.transport._pairs import Pair, compare
+from mixot.transport._simplex import ceiling
+from mixot.transport._status import Code, TransportStatus, first_trouble, unless
 
-Scalar = Float[Array, ""]
-Code = Int[Array, ""]
+Displacements = Float[Array, "n m d"]
 
 
 def wasserstein(
-    G: MixingMeasure,
-    H: MixingMeasure,
-    r: float = 1,
-    *,
-    cost: Literal["bures"] | Callable[[Atom, Atom], Array] | None = None,
-    root: bool = True,
+    G: MixingMeasure, H: MixingMeasure, r: float = 1, *, cost: CostLike = None, root: bool = True
 ) -> Float[Array, "*batch"]:
     """W_r(G, H) = (min Σ P_ij ρ(θ_i, θ'_j)^r)^(1/r), over the couplings P of the weights.
 
     Args:
         G: A measure, or a batch of them.
         H: Another. Batch axes broadcast, and a plain measure adopts the other's domain.
-        r: The order, a Python number of at least 1.
-        cost: The ground metric ρ. By default the domain's; `"bures"` for W_2 between normal
-            components; or a function of two atoms, whose result is raised to the power r.
+        r: The order, a Python number of at least 1. With `math.inf`, the longest move counts.
+        cost: The ground metric ρ. By default the domain's. Otherwise `"bures"`, `"circular"`, a
+            `Weighted`, `Circular` or `Composite` cost, or a function of two atoms.
         root: With False, return W_r^r, which is smooth at zero.
 
     Returns:
         The distance. It is NaN for a failed fit, and for invalid input under a transform.
     """
-    check_measures(G, H)
-    r = as_order(r)
-    given = None
-    if callable(cost):
-        check_size(G.k, H.k)
-
-        def displacements(G: MixingMeasure, H: MixingMeasure) -> Array:
-            return pairwise(functools.partial(user_displacement, cost), *aligned_atoms(G, H)[1:])
-
-        # Outside `jit`, which would compile for each new lambda and freeze what an old one reads.
-        given = over_batch(displacements, (G.batch_shape, H.batch_shape))(G, H)
-    elif not (cost is None or (isinstance(cost, str) and cost == "bures")):
-        raise ValueError(
-            f'cost must be None, "bures" or a function of two atoms, not {cost!r}. '
-            "For a matrix of costs, use transport.solve."
-        )
-    distance, status = _distances(G, H, given, r, isinstance(cost, str), bool(root))
-    raise_if_concrete(status)
-    return distance
+    cost = as_cost(cost, G, H)
+    return compare(pair_distance, G, H, cost, r=as_order(r, finite=not root), root=bool(root))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _distances(
-    G: MixingMeasure, H: MixingMeasure, given: Array | None, r: float, bures: bool, root: bool
-) -> tuple[Float[Array, "*batch"], Int[Array, "*batch"]]:
-    shapes = G.batch_shape, H.batch_shape, () if given is None else given.shape[:-3]
-    return over_batch(functools.partial(_distance, r=r, bures=bures, root=root), shapes)(
-        G, H, given
+def coupling(
+    G: MixingMeasure, H: MixingMeasure, r: float = 1, *, cost: CostLike = None
+) -> Solution:
+    """The optimal plan and duals of `wasserstein`, for a finite r. Its `value` is W_r^r."""
+    return compare(pair_solution, G, H, as_cost(cost, G, H), r=as_order(r, finite=True))
+
+
+def pair_distance(pair: Pair, cost: Cost, r: float, root: bool) -> tuple[Scalar, Code]:
+    if on_the_line(pair, cost):
+        plan, displacement = line_moves(pair, cost)
+        return power_mean(plan.mass, displacement, r, root), _line_status(plan, displacement)
+    displacement = cost.displacements(pair.domain, *pair.atoms)
+    return least_distance(pair.weights, displacement, pair.precision, r, root)
+
+
+def least_distance(
+    weights: Marginals, displacement: Displacements, precision: float, r: float, root: bool
+) -> tuple[Scalar, Code]:
+    """W_r for any ground distance. It is infinite if every plan makes an infinite move."""
+    ground, infinite, status = finite_ground(weights, displacement)
+    if r == math.inf:
+        cell, solved = bottleneck_cell(weights, ground, precision)
+        return lengths(jax.lax.collapse(displacement, 0, 2)[cell]), first_trouble(status, solved)
+    basis, scale = _scaled_basis(weights, ground, precision, r)
+    value = unscaled(least_cost(weights, powers(displacement, scale, r), basis), scale, r, root)
+    return or_infinite(value, basis, infinite), first_trouble(status, status_of(basis))
+
+
+def pair_solution(pair: Pair, cost: Cost, r: float) -> tuple[Solution, Code]:
+    if on_the_line(pair, cost):
+        plan, displacement = line_moves(pair, cost)
+        scale = positive_or_one(frozen(longest(plan.mass, lengths(displacement))))
+        paid = powers(displacement, scale, r)
+        duals = jax.vjp(plan.carry, *pair.weights)[1](paid)
+        status = first_trouble(pair.status, _line_status(plan, displacement))
+        solution = Solution(jnp.sum(plan.mass * paid), duals, status, *plan)
+        value = solution.value
+    else:
+        displacement = cost.displacements(pair.domain, *pair.atoms)
+        ground, infinite, status = finite_ground(pair.weights, displacement)
+        basis, scale = _scaled_basis(pair.weights, ground, pair.precision, r)
+        status = first_trouble(pair.status, status, status_of(basis))
+        solution = solution_of(pair.weights, powers(displacement, scale, r), basis, status)
+        value = or_infinite(solution.value, basis, infinite)
+    numbers = jax.tree.map(lambda x: unscaled(x, scale, r), (value, solution.duals))
+    return eqx.tree_at(lambda s: (s.value, s.duals), solution, numbers), status
+
+
+def on_the_line(pair: Pair, cost: Cost) -> bool:
+    return cost.is_flat(pair.domain) and pair.coordinates()[0].shape[1] == 1
+
+
+def line_moves(pair: Pair, cost: Cost) -> tuple[Staircase, Float[Array, "moves 1"]]:
+    """The plan on the line, and the displacement of each move."""
+    x, y = pair.coordinates()
+    plan = quantile_plan(pair.weights, x[:, 0], y[:, 0], pair.precision)
+    ends = take(pair.atoms[0], plan.rows), take(pair.atoms[1], plan.columns)
+    return plan, jax.vmap(functools.partial(cost.displacement, pair.domain))(*ends)
+
+
+def _line_status(plan: Staircase, displacement: Float[Array, "moves 1"]) -> Code:
+    finite = jnp.isfinite(longest(plan.mass, lengths(displacement)))
+    return unless(finite, TransportStatus.INVALID_COST)
+
+
+def finite_ground(
+    weights: Marginals, displacement: Displacements
+) -> tuple[Float[Array, "n m"], Bool[Array, "n m"], Code]:
+    """Lengths for a solver, where they were infinite, and whether those that matter are valid.
+
+    An infinite one becomes so long that an optimal plan avoids it if any plan can.
+    """
+    ground = lengths(frozen(displacement))
+    finite = jnp.isfinite(ground)
+    invalid = (jnp.isnan(ground) & live_cells(weights)).any()
+    barred = ceiling(*ground.shape) * positive_or_one(jnp.where(finite, ground, 0).max())
+    barred = jnp.minimum(barred, jnp.finfo(ground.dtype).max)
+    return (
+        jnp.where(finite, ground, barred),
+        ~finite,
+        unless(~invalid, TransportStatus.INVALID_COST),
     )
 
 
-def _distance(
-    G: MixingMeasure, H: MixingMeasure, given: Array | None, r: float, bures: bool, root: bool
-) -> tuple[Scalar, Code]:
-    weights, status = checked_marginals(G, H)
-    precision = precision_of(G.weights, H.weights)
-    domain, x, y = aligned_atoms(G, H)
-    if given is not None:
-        value, scale, status = _by_simplex(weights, given, r, precision, status)
-    elif bures:
-        value, scale, status = _by_simplex(weights, bures_displacements(x, y), r, precision, status)
-    else:
-        x, y = jax.vmap(domain.embed)(x), jax.vmap(domain.embed)(y)
-        if x.shape[1] == 1:
-            value, scale, status = _by_quantiles(weights, x[:, 0], y[:, 0], r, precision, status)
-        else:
-            value, scale, status = _by_simplex(weights, x[:, None] - y[None], r, precision, status)
-
-    if root and r != 1:
-        return spoil(scale * safe_power(value, 1 / r), status), status
-    half = scale ** (r / 2)  # scale^r alone may overflow where the result does not.
-    return spoil(value * scale if r == 1 else value * half * half, status), status
-
-
-def _by_quantiles(
-    weights: Marginals, x: Array, y: Array, r: float, precision: float, status: Code
-) -> tuple[Scalar, Scalar, Code]:
-    """(W_r / scale)^r, the scale and the status, on the line."""
-    flow, gap = quantile_plan(weights, x, y, precision)
-    scale = jax.lax.stop_gradient(jnp.where(flow > 0, abs(gap), 0).max())
-    status = unless(status, jnp.isfinite(scale), TransportStatus.INVALID_COST)
-    scale = positive_or_one(scale)
-    return jnp.sum(flow * powers(gap[:, None], scale, r)), scale, status
-
-
-def _by_simplex(
-    weights: Marginals,
-    displacement: Float[Array, "n m d"],
-    r: float,
-    precision: float,
-    status: Code,
-) -> tuple[Scalar, Scalar, Code]:
-    """(W_r / scale)^r, the scale and the status, for any ground metric."""
-    a, b = weights
-    check_size(len(a), len(b))
-    ground = lengths(displacement)
-    finite = jnp.isfinite(ground)
-    empty = (a[:, None] == 0) | (b[None] == 0)
-    status = unless(status, (finite | empty).all(), TransportStatus.INVALID_COST)
-    ground = jnp.where(finite, ground, jnp.finfo(ground.dtype).max)
-    basis = optimal_basis(a, b, ground, r, precision)
+def _scaled_basis(
+    weights: Marginals, ground: Float[Array, "n m"], precision: float, r: float
+) -> tuple[Basis, Scalar]:
+    """The optimal basis for `powers` at the scale that comes with it."""
+    basis = optimal_basis(weights, ground, r, precision)
     scale = positive_or_one(basis.scale)
-    basis = basis._replace(scale=basis.scale / scale)
-    value = least_cost(weights, powers(displacement, scale, r), basis)
-    return value, scale, unless(status, basis.converged, TransportStatus.MAX_PIVOTS)
+    return basis._replace(scale=basis.scale / scale), scale
+
+
+def or_infinite(value: Scalar, basis: Basis, infinite: Bool[Array, "n m"]) -> Scalar:
+    return jnp.where((infinite.ravel()[basis.cells] & (basis.flow > 0)).any(), jnp.inf, value)

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import ot
 import pytest
+import transport_oracles as oracles
 from transport_cases import (
     all_finite,
     assert_derivatives,
@@ -15,7 +16,7 @@ from transport_cases import (
 
 import mixot as mx
 from mixot.measure import assemble
-from mixot.transport import sinkhorn_divergence
+from mixot.transport import Circular, entropic_transport, sinkhorn_divergence
 
 
 def pot_entropic(a, x, b, y, epsilon):
@@ -84,3 +85,27 @@ def test_a_bad_epsilon_is_refused(epsilon):
     point = mx.MixingMeasure([1], [0])
     with pytest.raises(ValueError, match="epsilon must be"):
         sinkhorn_divergence(point, point, epsilon=epsilon)
+
+
+def test_the_entropic_plan_and_duals_for_another_cost(x64):
+    G, H = random_measure(0, 3), random_measure(1, 4)
+    G = mx.MixingMeasure(np.r_[G.weights, 0], np.r_[G.atoms, 0.3])
+    ((a, x, b, y),) = members(G[None], H[None])
+    cost = oracles.arc_length(x, y, period=2)
+    solution = entropic_transport(G, H, 1, cost=Circular(2))
+    epsilon, (u, v) = 0.05 * a @ cost @ b, solution.duals
+    plan = ot.sinkhorn(a[:3], b, cost[:3], epsilon, numItermax=10**5, stopThr=1e-13)
+    assert solution.converged
+    np.testing.assert_allclose(solution.epsilon, epsilon)
+    np.testing.assert_allclose(solution.plan, np.vstack([plan, 0 * b]), atol=1e-10)
+    gibbs = np.outer(a, b) * np.exp((u[:, None] + v - cost) / epsilon)
+    np.testing.assert_allclose(gibbs, solution.plan, atol=1e-12)
+    value = np.sum(plan * (cost[:3] + epsilon * np.log(plan / np.outer(a[:3], b))))
+    np.testing.assert_allclose([solution.value, a @ u + b @ v], value)
+
+
+def test_the_entropic_cost_between_two_empty_atoms_and_two_full_ones():
+    G, H = mx.MixingMeasure([1, 0], [0, 1]), mx.MixingMeasure([0, 1], [0, 1])
+    solution = entropic_transport(G, H, epsilon=1e-4)
+    np.testing.assert_allclose(solution.value, 1, rtol=1e-6)
+    np.testing.assert_allclose(solution.plan, [[0, 1], [0, 0]], atol=1e-6)

@@ -20,7 +20,7 @@ def awkward_problems(seed, count, n, m):
     return awkward_weights(rng, count, n), awkward_weights(rng, count, m), costs
 
 
-@pytest.mark.parametrize(("count", "n", "m"), [(2000, 5, 5)])
+@pytest.mark.parametrize(("count", "n", "m"), [(2000, 5, 5), (300, 20, 17)])
 def test_the_plan_and_the_duals_certify_the_value(dtype, count, n, m):
     a, b, cost = (part.astype(dtype) for part in awkward_problems(0, count, n, m))
     solution = solve(a, b, cost)
@@ -66,7 +66,7 @@ def test_the_cap_on_pivots_is_an_error_or_a_status():
     assert np.isnan(capped.value) and np.isnan(capped.plan).all()
 
 
-@pytest.mark.parametrize(("n", "m"), [(3, 4)])
+@pytest.mark.parametrize(("n", "m"), [(3, 4), (18, 20)])
 def test_value_plan_and_duals_have_derivatives(x64, n, m):
     rng = np.random.default_rng(2)
     problem = rng.dirichlet(np.ones(n)), rng.dirichlet(np.ones(m)), rng.random((n, m))

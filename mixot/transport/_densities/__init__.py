@@ -1,0 +1,1 @@
+"""Distances between mixture densities, and the composite costs that are built on them."""

@@ -1,0 +1,108 @@
+"""The maximum mean discrepancy between two mixtures."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from mixot._arrays import as_numbers, frozen, is_concrete
+from mixot.kernels import Kernel
+from mixot.mixture import Mixture
+from mixot.rkhs import Gaussian
+from mixot.status import require
+from mixot.transport._arguments import as_count
+from mixot.transport._densities.density import (
+    DEFAULT_SAMPLES,
+    Density,
+    Estimate,
+    Normals,
+    as_densities,
+    exactly,
+    over_densities,
+    require_key,
+    square_root,
+)
+from mixot.transport._ground import Scalar, all_pairs
+from mixot.transport._status import run
+
+
+def mmd(
+    p: Mixture,
+    q: Mixture,
+    bandwidth: Any,
+    *,
+    rkhs: Gaussian | None = None,
+    key: PRNGKeyArray | None = None,
+    samples: int | None = None,
+    known: Any = None,
+) -> Estimate:
+    """The root of E ker(X, X') − 2 E ker(X, Y) + E ker(Y, Y'), for X from p and Y from q.
+
+    It has a closed form for normal mixtures, and for two of one kernel that `MMD` can fit. The
+    rest take Monte Carlo. The other arguments are those of `hellinger`.
+
+    Args:
+        bandwidth: γ in the data's units: one number, or one for each column.
+        rkhs: The reproducing kernel, which is Gaussian by default.
+    """
+    ours, theirs = as_densities(p, q, known)
+    bandwidth = as_numbers(bandwidth, "bandwidth")
+    if bandwidth.ndim > 1 or bandwidth.size not in (1, ours.columns):
+        raise ValueError(f"bandwidth has shape {bandwidth.shape}, for {ours.columns} column(s).")
+    require((bandwidth > 0) & (bandwidth < np.inf), "bandwidth must be positive and finite.")
+    arguments = ours, theirs, rkhs or Gaussian(), bandwidth.squeeze()
+    if samples is None and ((ours.is_normal and theirs.is_normal) or _share_products(p, q)):
+        return run(over_densities, *arguments, of=_closed_form)
+    samples = DEFAULT_SAMPLES if samples is None else as_count(samples, "samples", least=8)
+    require_key(key)
+    return run(over_densities, *arguments, key, of=_sampled, samples=samples)
+
+
+def _share_products(p: Mixture, q: Mixture) -> bool:
+    """Whether both have one kernel with a known K. Traced kernels are compared as they run."""
+    same = eqx.tree_equal(p.kernel, q.kernel)
+    has_products = type(p.kernel).rkhs_product is not Kernel.rkhs_product
+    return has_products and (not is_concrete(same) or bool(same))
+
+
+def _closed_form(p: Density, q: Density, rkhs: Gaussian, bandwidth: Array) -> Estimate:
+    normal = p.is_normal and q.is_normal
+
+    def product(x: Any, y: Any) -> Scalar:
+        if isinstance(x, Normals):
+            return rkhs.of_normal(x.mean - y.mean, x.covariance + y.covariance, bandwidth)
+        return p.mixture.kernel.rkhs_product(rkhs, bandwidth, x, y, p.known)
+
+    def expectation(*sides: Density) -> Scalar:
+        products = all_pairs(product, *(s.normals() if normal else s.measure.atoms for s in sides))
+        return jnp.sum(jnp.outer(*(side.measure.weights for side in sides)) * products)
+
+    across = expectation(p, q)
+    square = (expectation(p, p) - across) + (expectation(q, q) - across)
+    valid = (bandwidth > 0).all() & (normal or eqx.tree_equal(p.mixture.kernel, q.mixture.kernel))
+    return square_root(exactly(jnp.where(valid, square, jnp.nan)))
+
+
+def _sampled(
+    p: Density, q: Density, rkhs: Gaussian, bandwidth: Array, key: PRNGKeyArray, samples: int
+) -> Estimate:
+    """Independent unbiased terms, each from two draws of each side."""
+    count = samples // 4
+
+    def draw(side: Density, key: PRNGKeyArray) -> list[tuple[Array, Array]]:
+        x = side.draw(key, 2 * count)
+        log = side.log(x)
+        # A likelihood ratio of one, which carries the derivatives in weights and atoms alike.
+        ratio = jnp.exp(log - frozen(log))
+        return [(x[:count], ratio[:count]), (x[count:], ratio[count:])]
+
+    def ker(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+        at = jax.vmap(lambda gap: rkhs.of_normal(gap, jnp.zeros_like(gap), bandwidth))
+        return at(first[0] - second[0]) * first[1] * second[1]
+
+    (x, other_x), (y, other_y) = map(draw, (p, q), jax.random.split(key))
+    terms = ker(x, other_x) + ker(y, other_y) - ker(x, other_y) - ker(other_x, y)
+    return square_root(Estimate(terms.mean(), frozen(terms).std(ddof=1) / count**0.5))
