@@ -23,7 +23,8 @@ def align(measures: Measures, reference: MixingMeasure, *, cost: CostLike = None
     """The same measures, with their atoms reordered so that slot j matches the reference's atom j.
 
     The matching has the least total squared distance. Where a measure has atoms to spare, heavier
-    ones are preferred, and the rest follow by falling weight. Where it has too few, slots are empty.
+    ones are preferred, and the rest follow by falling weight. Where it has too few, a slot is
+    empty.
 
     Args:
         measures: A batch, or a list of measures of any sizes.
@@ -44,8 +45,9 @@ def _align_all(
     def align_one(G: MixingMeasure, reference: MixingMeasure) -> tuple[MixingMeasure, Code]:
         k = max(G.k, reference.k)
         G = padded(G, k)
-        order, status = _matching(pair_of(*frozen((G, padded(reference, k)))), frozen(cost))
-        return take(G, order), status
+        pair = pair_of(*frozen((G, padded(reference, k))))
+        order, status = _matching(pair, frozen(cost))
+        return take(G, order), first_trouble(pair.status, status)
 
     return over_batch(align_one, (batch.batch_shape, reference.batch_shape))(batch, reference)
 
@@ -68,9 +70,8 @@ def _matching(pair: Pair, cost: Cost | None) -> tuple[Int[Array, " k"], Code]:
 
     spare_slots = jnp.argsort(b > 0, stable=True)
     spare_atoms = order[jnp.lexsort((-a[order], b > 0))]
-    return jnp.where(b > 0, order, order.at[spare_slots].set(spare_atoms)), first_trouble(
-        pair.status, solution.status
-    )
+    order = jnp.where(b > 0, order, order.at[spare_slots].set(spare_atoms))
+    return order, solution.status
 
 
 def _distances(pair: Pair, cost: Cost | None) -> tuple[Float[Array, "k k"], Float[Array, "k k"]]:

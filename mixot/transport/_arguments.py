@@ -1,14 +1,14 @@
 """Checks on the arguments that several distances share."""
 
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
-from mixot._arrays import as_numbers, is_concrete
+from mixot._arrays import as_numbers
 from mixot.measure import MixingMeasure
 from mixot.status import require
 
@@ -23,9 +23,9 @@ def check_measures(**measures: Any) -> None:
 
 
 def as_order(r: Any, *, finite: bool = False) -> float:
-    if not is_concrete(r):
+    if isinstance(r, Tracer):
         raise TypeError("r must be a Python number, not a traced one. Make it a static argument.")
-    real = isinstance(r, numbers.Real) or (np.ndim(r) == 0 and np.asarray(r).dtype.kind in "iuf")
+    real = isinstance(r, int | float) or (np.ndim(r) == 0 and np.asarray(r).dtype.kind in "iuf")
     if not (real and float(r) >= 1) or (finite and r == math.inf):
         raise ValueError(f"r must be a {'finite ' if finite else ''}number, at least 1, not {r!r}.")
     return float(r)

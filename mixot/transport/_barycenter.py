@@ -110,7 +110,7 @@ def _barycenter(
         raise ValueError(f"init must store its atoms as the members do: {describe(pair.atoms[0])}.")
     else:
         seeds = take(frozen((pair.weights[1], pair.atoms[1])), None)
-    ends = jax.lax.map(lambda seed: _descend(fixed, *seed, max_steps), seeds)
+    ends = jax.lax.map(lambda seed: _descend(fixed, seed[0], seed[1], max_steps), seeds)
     best = take(ends, ends.value.argmin())
     best_weights, atoms, solved = _with_derivatives(problem, _on_simplex(best.position), best.atoms)
     if init is None:

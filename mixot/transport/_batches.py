@@ -44,7 +44,8 @@ def stack(measures: Sequence[MixingMeasure]) -> MixingMeasure:
     xp = np if is_concrete(measures) else jnp
     members = [padded(jax.tree.map(xp.asarray, G), k) for G in measures]
     parts = [(G.weights, G.atoms) for G in members]
-    return assemble(*jax.tree.map(lambda *leaves: jnp.asarray(xp.stack(leaves)), *parts), domain)
+    weights, atoms = jax.tree.map(lambda *leaves: jnp.asarray(xp.stack(leaves)), *parts)
+    return assemble(weights, atoms, domain)
 
 
 def padded(G: MixingMeasure, k: int) -> MixingMeasure:
@@ -112,8 +113,8 @@ def pooled(
     """The members' normalised weights, and their mean measure, which has all their atoms."""
     weights, statuses = jax.vmap(lambda row: normalised(row, shares.dtype))(members.weights)
     parts = shares[:, None] * weights, members.atoms
-    mean = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), parts)
-    return weights, assemble(*mean, members.domain), statuses.max()
+    mass, atoms = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), parts)
+    return weights, assemble(mass, atoms, members.domain), statuses.max()
 
 
 def in_chunks(function: Callable[[Array], PyTree], count: int, size: int) -> PyTree:

@@ -52,11 +52,13 @@ class Bures(Cost):
         parts = domain.join(list(domain.parts))
         mean = centre(parts["mean"], x["mean"], y["mean"], jnp.subtract)
         if x[spread].ndim < 3:
-            roots = (jax.vmap(_deviations)(atoms[spread]) for atoms in (x, y))
-            variance = centre(parts[spread], *roots, jnp.subtract) ** 2
+            ours, theirs = (jax.vmap(_deviations)(atoms[spread]) for atoms in (x, y))
+            variance = centre(parts[spread], ours, theirs, jnp.subtract) ** 2
             return {"mean": mean, spread: variance.reshape(x[spread].shape)}
-        roots = (jax.vmap(lambda matrix: _factor(matrix, d))(atoms[spread]) for atoms in (x, y))
-        root = centre(parts[spread], *roots, _rotated_gap)
+        ours, theirs = (
+            jax.vmap(lambda matrix: _factor(matrix, d))(atoms[spread]) for atoms in (x, y)
+        )
+        root = centre(parts[spread], ours, theirs, _rotated_gap)
         return {"mean": mean, spread: matmul(root, root.mT)}
 
 

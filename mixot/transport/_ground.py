@@ -82,8 +82,9 @@ def smallest(values: Array, axis: int) -> Array:
 
 @smallest.defjvp
 def _smallest_jvp(axis, primals, tangents):
-    index = primals[0].argmin(axis, keepdims=True)
-    return smallest(*primals, axis), jnp.take_along_axis(*tangents, index, axis).squeeze(axis)
+    (values,), (change,) = primals, tangents
+    index = values.argmin(axis, keepdims=True)
+    return smallest(values, axis), jnp.take_along_axis(change, index, axis).squeeze(axis)
 
 
 def largest(values: Array) -> Scalar:
@@ -103,4 +104,5 @@ def power_mean(
     if r == math.inf:
         return top
     scale = positive_or_one(frozen(top))
-    return unscaled(jnp.sum(mass * powers(displacement, scale, r)), scale, r, root)
+    value = unscaled(jnp.sum(mass * powers(displacement, scale, r)), scale, r, root)
+    return value + frozen(jnp.where(jnp.isfinite(top), 0, top))

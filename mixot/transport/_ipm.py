@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixot._arrays import frozen
+from mixot._arrays import cast, frozen
 from mixot.measure import MixingMeasure
 from mixot.transport._arguments import as_count
 from mixot.transport._batches import Measures, as_laws, in_chunks, law_of, pooled
@@ -21,7 +21,7 @@ from mixot.transport._exact import solve_one
 from mixot.transport._ground import Scalar, largest, lengths, take
 from mixot.transport._line import quantile_plan
 from mixot.transport._named_costs import CostLike, as_cost
-from mixot.transport._pairs import Pair, pair_of
+from mixot.transport._pairs import Pair, common_dtype, pair_of
 from mixot.transport._status import Code, first_trouble, run
 from mixot.transport._wasserstein import on_the_line
 
@@ -64,6 +64,7 @@ def _ipm(
     key: PRNGKeyArray,
     starts: int,
 ) -> tuple[Scalar, Code]:
+    G, H = cast((G, H), common_dtype(G, H))
     (G, a, first), (H, b, second) = map(law_of, (G, H), weights)
     (p, mean_G, third), (q, mean_H, fourth) = pooled(G, a), pooled(H, b)
     means = pair_of(mean_G, mean_H)
@@ -133,7 +134,8 @@ def _potential_of(means: Pair, cost: Cost) -> tuple[Callable[[Values], Values], 
     def by_duals(signed: Values) -> Values:
         sides = jnp.maximum(jnp.stack([signed, -signed]), 0)
         sides = jnp.where(sides.sum(1).min() > 0, sides, 1)
-        solution = solve_one(*sides / sides.sum(1, keepdims=True), ground)
+        surplus, deficit = sides / sides.sum(1, keepdims=True)
+        solution = solve_one(surplus, deficit, ground)
         return jnp.where(solution.converged, solution.duals[0], jnp.nan)
 
     return by_duals, count**2

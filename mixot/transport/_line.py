@@ -1,5 +1,7 @@
 """The optimal plan on the line, which pairs equal quantiles, for every convex cost at once."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import frozen
-from mixot.transport._line_on_host import staircase_on_host
+from mixot.transport._ground import Scalar, positive_or_one, power_mean, unscaled
+from mixot.transport._line_on_host import cost_on_host, staircase_on_host
 from mixot.transport._mass import Marginals, discard_rounding
 
-# XLA sorts slowly on a CPU. Above this many atoms NumPy repays the call to the host.
-HOST_ATOMS = 64
+# XLA sorts slowly on a CPU. Up to this many atoms it counts instead, and above it calls NumPy.
+FEW_ATOMS = 32
 
 
 class Staircase(NamedTuple):
@@ -38,10 +41,42 @@ def quantile_plan(
     weights: Marginals, x: Float[Array, " n"], y: Float[Array, " m"], precision: float
 ) -> Staircase:
     """The plan, whose masses have derivatives of every order in the weights."""
-    on_host = len(x) + len(y) > HOST_ATOMS and jax.default_backend() == "cpu"
-    solver = staircase_on_host if on_host else _staircase
-    plan = Staircase(*solver(*frozen((*weights, x, y)), precision))
+    solver = staircase_on_host if _goes_to_host(x, y) else _staircase
+    plan = Staircase(*solver(*frozen((weights, x, y)), precision))
     return plan._replace(mass=_mass(weights, plan))
+
+
+def line_distance(
+    weights: Marginals, x: Array, y: Array, precision: float, r: float, root: bool
+) -> Scalar:
+    """W_r or W_r^r between points on the line."""
+    distance = _without_plan if _goes_to_host(x, y) else _from_plan
+    return distance(weights, x, y, precision, r, root)
+
+
+def _goes_to_host(x: Array, y: Array) -> bool:
+    return len(x) + len(y) > FEW_ATOMS and jax.default_backend() == "cpu"
+
+
+def _from_plan(
+    weights: Marginals, x: Array, y: Array, precision: float, r: float, root: bool
+) -> Scalar:
+    plan = quantile_plan(weights, x, y, precision)
+    return power_mean(plan.mass, (x[plan.rows] - y[plan.columns])[:, None], r, root)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4, 5))
+def _without_plan(
+    weights: Marginals, x: Array, y: Array, precision: float, r: float, root: bool
+) -> Scalar:
+    longest, value = cost_on_host(weights, x, y, precision, r)
+    return longest if r == math.inf else unscaled(value, positive_or_one(longest), r, root)
+
+
+@_without_plan.defjvp
+def _without_plan_jvp(precision, r, root, primals, tangents):
+    distance = functools.partial(_from_plan, precision=precision, r=r, root=root)
+    return jax.jvp(distance, primals, tangents)
 
 
 @jax.custom_jvp
@@ -54,10 +89,10 @@ def _mass_jvp(primals, tangents):
     return _mass(*primals), primals[1].carry(*tangents[0])
 
 
-def _staircase(a: Array, b: Array, x: Array, y: Array, precision: float) -> tuple[Array, ...]:
-    by_x, by_y = (jnp.argsort(atoms).astype(np.int32) for atoms in (x, y))
+def _staircase(weights: Marginals, x: Array, y: Array, precision: float) -> tuple[Array, ...]:
+    (a, b), by_x, by_y = weights, _order(x), _order(y)
     upper, level = map(jnp.concatenate, zip(_steps(a[by_x]), _steps(b[by_y]), strict=True))
-    order = jnp.lexsort((level, upper))
+    order = _order(level, upper)
     upper, level = upper[order], level[order]
     passed = jnp.pad(jnp.cumsum(order < len(a) - 1), (1, 0))
     rows, columns = by_x[passed], by_y[jnp.arange(len(passed)) - passed]
@@ -65,6 +100,18 @@ def _staircase(a: Array, b: Array, x: Array, y: Array, precision: float) -> tupl
     lighter_atom = jnp.minimum(a[rows], b[columns])
     mass = discard_rounding(_between(level, upper, 1), summed, lighter_atom, precision)
     return rows, columns, mass
+
+
+def _order(*keys: Array) -> Int[Array, " n"]:
+    """`lexsort`, by counting what comes before each entry if there are few."""
+    index = jnp.arange(len(keys[0]), dtype=np.int32)
+    if len(index) > FEW_ATOMS:
+        return jnp.lexsort(keys).astype(np.int32)
+    before = index[:, None] < index[None]
+    for key in keys:
+        before = (key[:, None] < key[None]) | ((key[:, None] == key[None]) & before)
+    rank = before.sum(0, dtype=np.int32)
+    return jnp.where(rank[:, None] == index[None], index[:, None], 0).sum(0, dtype=np.int32)
 
 
 def _steps(weights: Float[Array, " n"]) -> tuple[Bool[Array, " n-1"], Float[Array, " n-1"]]:

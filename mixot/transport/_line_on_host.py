@@ -1,85 +1,121 @@
-"""The plan on the line for many atoms, by NumPy's vectorised sort of integers.
+"""Transport on the line for many atoms, by NumPy's vectorised sort of integers.
 
 Sorting plain integers is several times quicker than `argsort`, so whatever must travel with a key
 rides in its lowest bits. Weights are fixed-point numbers, whose sums are exact.
 """
 
-import jax.numpy as jnp
+import functools
+import math
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from jaxtyping import Array, Float
 
 from mixot.transport._callback import on_host
-from mixot.transport._mass import discard_rounding
+from mixot.transport._mass import Marginals, discard_rounding
 
-UNIT_MASS = 2**61
-# Atoms in a block of problems, which stays in cache.
-BLOCK_ATOMS = 2**14
+UNIT_MASS = 2**62
+# Moves in a block of problems, which stays in cache.
+BLOCK_MOVES = 2**14
+
+Block = np.ndarray  # A row for each problem.
 
 
 def staircase_on_host(
-    a: Float[Array, " n"],
-    b: Float[Array, " m"],
-    x: Float[Array, " n"],
-    y: Float[Array, " m"],
-    precision: float,
-) -> tuple[Array, Array, Array]:
+    weights: Marginals, x: Float[Array, " n"], y: Float[Array, " m"], precision: float
+) -> list[Array]:
     """The row, the column and the mass of each move."""
-    moves = len(a) + len(b) - 1
-    results = [((moves,), dtype) for dtype in (np.int32, np.int32, a.dtype)]
-    rows, columns, mass = on_host(_in_blocks, results, a, b, x, y)
-    summed = 1 + moves / UNIT_MASS / precision  # Each weight was rounded up by under one unit.
-    lighter_atom = jnp.minimum(a[rows], b[columns])
-    return rows, columns, discard_rounding(mass, summed, lighter_atom, precision)
+
+    def solve(a: Block, b: Block, x: Block, y: Block) -> Sequence[Block]:
+        (by_x, _), (by_y, _) = _sorted(x), _sorted(y)
+        i, j, mass = _moves(a.take(by_x), b.take(by_y), precision)
+        return by_x.take(i) % x.shape[1], by_y.take(j) % y.shape[1], mass
+
+    results = [((len(x) + len(y) - 1,), dtype) for dtype in (np.int32, np.int32, x.dtype)]
+    return on_host(functools.partial(_in_blocks, solve), results, *weights, x, y)
 
 
-def _in_blocks(*arrays: np.ndarray) -> list[np.ndarray]:
+def cost_on_host(
+    weights: Marginals, x: Float[Array, " n"], y: Float[Array, " m"], precision: float, r: float
+) -> list[Array]:
+    """The longest move, and W_r^r in units of it. Sending the moves back would double the time."""
+
+    def solve(a: Block, b: Block, x: Block, y: Block) -> Sequence[Block]:
+        (by_x, x), (by_y, y) = _sorted(x), _sorted(y)
+        i, j, mass = _moves(a.take(by_x), b.take(by_y), precision)
+        length = x.take(i)
+        length -= y.take(j)
+        length[mass == 0] = 0
+        longest = np.abs(length, out=length).max(1)
+        length *= 1 / np.where(longest > 0, longest, 1)[:, None]
+        if 1 < r < math.inf:
+            length **= r
+        return longest, np.einsum("ij,ij->i", mass, length)
+
+    return on_host(functools.partial(_in_blocks, solve), 2 * [((), x.dtype)], *weights, x, y)
+
+
+def _in_blocks(solve: Callable[..., Sequence[Block]], *arrays: np.ndarray) -> list[np.ndarray]:
+    batch = arrays[0].shape[:-1]
     a, b, x, y = (array.reshape(-1, array.shape[-1]) for array in arrays)
-    moves = a.shape[1] + b.shape[1] - 1
-    results = [np.empty((len(a), moves), dtype) for dtype in (np.int32, np.int32, a.dtype)]
-    size = max(BLOCK_ATOMS // moves, 1)
-    for start in range(0, len(a), size):
-        block = slice(start, start + size)
-        solved = _staircases(a[block], b[block], x[block], y[block])
-        for result, part in zip(results, solved, strict=True):
-            result[block] = part
-    return [result.reshape(*arrays[0].shape[:-1], moves) for result in results]
+    size = max(BLOCK_MOVES // (a.shape[1] + b.shape[1]), 1)
+    with np.errstate(all="ignore"):  # A failed fit is NaN, and has its status already.
+        solved = [
+            solve(*(part[start : start + size].astype(float, copy=False) for part in (a, b, x, y)))
+            for start in range(0, max(len(a), 1), size)
+        ]
+    return [np.concatenate(p).reshape(batch + p[0].shape[1:]) for p in zip(*solved, strict=True)]
 
 
-def _staircases(a: np.ndarray, b: np.ndarray, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-    by_x, by_y = _argsort(x), _argsort(y)
-    # The last bit of a level says whether a row ends there.
-    ends = np.hstack([_levels(_take(a, by_x)) | 1, _levels(_take(b, by_y))])
-    ends.sort()
-    passed = np.zeros((len(a), ends.shape[1] + 1), np.int64)
-    np.cumsum(ends & 1, 1, out=passed[:, 1:])
-    mass = np.diff(ends >> 1, prepend=0, append=UNIT_MASS) * (1 / UNIT_MASS)
-    return [_take(by_x, passed), _take(by_y, np.arange(passed.shape[1]) - passed), mass]
-
-
-def _levels(weights: np.ndarray) -> np.ndarray:
-    """Twice the cumulative weights. The heaviest atom absorbs the rounding, so tails are exact."""
-    factor = UNIT_MASS / weights.sum(1, np.float64, keepdims=True)
-    units = np.ceil(weights * factor).astype(np.int64)
-    units[np.arange(len(units)), units.argmax(1)] += UNIT_MASS - units.sum(1)
-    return units[:, :-1].cumsum(1) << 1
-
-
-def _argsort(x: np.ndarray) -> np.ndarray:
-    index_bits = (1 << x.shape[1].bit_length()) - 1
-    bits = x.astype(np.float64, copy=False).view(np.int64)
-    keys = bits ^ ((bits >> 63) & (2**63 - 1))  # Integers in the order of the floats.
-    keys &= ~index_bits
-    keys |= np.arange(x.shape[1])
-    keys.sort()
-    order = keys & index_bits
+def _sorted(x: Block) -> tuple[Block, Block]:
+    """Indices into the flattened block that sort each row, and the sorted rows."""
+    index_bits = (1 << x.size.bit_length()) - 1
+    bits = x.view(np.int64)
+    order = bits >> 63
+    order &= 2**63 - 1
+    order ^= bits  # Integers in the order of the floats.
+    order &= ~index_bits
+    order |= np.arange(x.size).reshape(x.shape)
+    order.sort()
+    order &= index_bits
+    ascending = x.take(order)
     # Values that differ only in the bits given to the index may still be out of order.
-    if ((keys[:, 1:] ^ keys[:, :-1]).view(np.uint64) <= index_bits).any():
-        return _take(order, _take(x, order).argsort(kind="stable"))
-    return order
+    if (ascending[:, 1:] < ascending[:, :-1]).any():
+        order = np.take_along_axis(order, ascending.argsort(kind="stable"), 1)
+        ascending = x.take(order)
+    return order, ascending
 
 
-def _take(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`np.take_along_axis` on the last axis, as one flat gather, which is quicker."""
-    if len(values) > 1:
-        indices = indices + np.arange(0, values.size, values.shape[1])[:, None]
-    return values.take(indices)
+def _moves(a: Block, b: Block, precision: float) -> tuple[Block, Block, Block]:
+    """For sorted weights, each move's indices into the flattened blocks, and its mass."""
+    (count, n), m = a.shape, b.shape[1]
+    # Where each atom ends, with the last bit set for a row.
+    ends = np.empty((count, n + m), np.int64)
+    _accumulate(a, out=ends[:, :n])
+    _accumulate(b, out=ends[:, n:])
+    ends[:, :n] |= 1
+    # Nothing follows the last row and the last column, so their places hold the two extremes.
+    ends[:, n - 1], ends[:, -1] = 0, UNIT_MASS | 1
+    ends.sort(kind="stable")  # It merges the runs.
+    i = ends[:, :-1] & 1
+    i[:, 0] = np.arange(count) * n
+    i.cumsum(1, out=i)
+    j = np.add.outer(np.arange(count) * (n + m), np.arange(n + m - 1))
+    j -= i
+    ends &= ~1
+    mass = (ends[:, 1:] - ends[:, :-1]) * (1 / UNIT_MASS)
+
+    summed = 1 + 2 * (n + m) / UNIT_MASS / precision  # Each weight was rounded up a little.
+    small = np.flatnonzero(mass <= 2 * precision * summed)
+    lighter_atom = np.minimum(a.take(i.take(small)), b.take(j.take(small)))
+    mass.put(small, discard_rounding(mass.take(small), summed, lighter_atom, precision))
+    return i, j, mass
+
+
+def _accumulate(weights: Block, out: Block) -> None:
+    """Cumulative weights as even integers. The heaviest takes the rounding, to spare the tails."""
+    scaled = weights * (UNIT_MASS // 2 / weights.sum(1, keepdims=True))
+    units = np.ceil(scaled, out=scaled).astype(np.int64)
+    units <<= 1
+    units[np.arange(len(units)), units.argmax(1)] += UNIT_MASS - units.sum(1)
+    units.cumsum(1, out=out)

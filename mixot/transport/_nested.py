@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mixot._arrays import eps
 from mixot.measure import MixingMeasure
 from mixot.transport._arguments import as_order
 from mixot.transport._batches import Measures, all_distances, as_laws, law_of
 from mixot.transport._costs import Cost
 from mixot.transport._ground import Scalar
+from mixot.transport._mass import marginals, precision_of
 from mixot.transport._named_costs import CostLike, as_cost
 from mixot.transport._status import Code, first_trouble, run
 from mixot.transport._wasserstein import least_distance
@@ -49,6 +49,6 @@ def _nested(
 ) -> tuple[Scalar, Code]:
     (G, a, first), (H, b, second) = map(law_of, (G, H), weights)
     inner, statuses = all_distances(G, H, cost, r, root=True)
-    shares = a.astype(inner.dtype), b.astype(inner.dtype)
-    value, status = least_distance(shares, inner[..., None], max(eps(a), eps(b)), r, root)
+    shares, _ = marginals(a, b, inner.dtype)
+    value, status = least_distance(shares, inner[..., None], precision_of(a, b), r, root)
     return value, first_trouble(first, second, jnp.max(statuses), status)

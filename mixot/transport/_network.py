@@ -8,13 +8,16 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mixot._arrays import frozen
 from mixot.transport._callback import on_host, one_by_one
-from mixot.transport._mass import Marginals, discard_rounding
-from mixot.transport._simplex import ceiling
+from mixot.transport._ground import longest
+from mixot.transport._mass import Marginals, discard_rounding, live_cells
+from mixot.transport._simplex import ceiling, relative_cost
 
 # Solve again, on a finer scale, if that would give the costs this many times the resolution.
 REFINEMENT = 1e4
@@ -56,48 +59,43 @@ def network_basis(
     # The solver beneath `ot.emd`, whose checks take longer than a 20 × 20 problem does.
     from ot.lp.emd_wrap import emd_c
 
-    n, m = ground.shape
+    a, b, ground = frozen((a, b, jnp.where(live_cells((a, b)), ground, 0)))
+    (n, m), cap = ground.shape, ceiling(*ground.shape)
+    # To POT, a cap of zero pivots is no cap.
+    solve = one_by_one(functools.partial(_solve, emd_c, max(max_pivots, 1)))
+    results = [((n + m - 1,), np.int32), ((2 * (n + m),), ground.dtype)]
 
-    def emd(a: np.ndarray, b: np.ndarray, cost: np.ndarray) -> tuple:
-        return emd_c(a, b, cost, max(max_pivots, 1), 1)  # To POT, a cap of zero is no cap.
+    def refine(state: tuple[NetworkBasis, Array, Array]) -> tuple[NetworkBasis, Array, Array]:
+        _, scale, coarse = state
+        # Under `vmap`, a member that is finished gets a problem that takes no time.
+        cost = jnp.where(coarse, relative_cost(ground, scale, r, cap), 0)
+        cells, numbers = on_host(solve, results, a, b, cost)
+        flow, u, v, code = jnp.split(numbers, np.cumsum([n + m - 1, n, m]))
+        flow = discard_rounding(flow, 1, jnp.minimum(a[cells // m], b[cells % m]), precision)
+        basis = NetworkBasis(cells, flow, u, v, scale, code[0] == OPTIMAL)
+        used = longest(flow, ground.ravel()[cells])
+        coarse = basis.converged & (used > 0) & (REFINEMENT * cap * (used / scale) ** r < 1)
+        return basis, used, coarse
 
-    solve = one_by_one(functools.partial(_solve, emd, r=r, precision=precision))
-    results = [((n + m - 1,), np.int32), ((2 * (n + m) + 1,), ground.dtype)]
-    cells, numbers = on_host(solve, results, a, b, ground)
-    flow, u, v, (scale, code) = jnp.split(numbers, np.cumsum([n + m - 1, n, m]))
-    return NetworkBasis(cells, flow, u, v, scale, code == OPTIMAL)
+    scale = ground.max()
+    empty = jnp.zeros(*results[0]), jnp.zeros(n + m - 1, ground.dtype)
+    start = NetworkBasis(*empty, a, b, scale, jnp.array(False)), scale, jnp.array(True)
+    return jax.lax.while_loop(lambda state: state[2], refine, start)[0]
 
 
 def _solve(
-    emd: Callable, a: np.ndarray, b: np.ndarray, ground: np.ndarray, *, r: float, precision: float
+    emd: Callable, max_pivots: int, a: np.ndarray, b: np.ndarray, cost: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The cells, then the other fields in one array, since each array of a callback takes time."""
-    n, m = ground.shape
-    (rows,), (columns,) = a.nonzero(), b.nonzero()
-    if len(rows) + len(columns) < n + m:
-        a, b, ground = a[rows], b[columns], ground[np.ix_(rows, columns)]
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    b *= a.sum() / b.sum()
-    cap, scale = ceiling(n, m), float(ground.max())
-    cost = np.divide(ground, scale or 1, dtype=np.float64)
-    while True:
-        if r != 1:
-            cost **= r
-        plan, _, u, v, code = emd(a, b, cost)
-        i, j = np.divmod((plan.ravel() > 0).nonzero()[0], len(b))
-        flow = discard_rounding(plan[i, j], 1, np.minimum(a[i], b[j]), precision)
-        used = float((ground[i, j] * (flow > 0)).max(initial=0))
-        if code != OPTIMAL or used == 0 or REFINEMENT * cap * (used / scale) ** r > 1:
-            break
-        scale = used
-        cost = np.minimum(ground, scale * cap ** (1 / r), dtype=np.float64) / scale
-
-    cells, numbers = np.zeros(n + m - 1, np.int32), np.zeros(2 * (n + m) + 1)
-    cells[: len(i)], numbers[: len(i)] = rows[i] * m + columns[j], flow
-    duals = numbers[n + m - 1 :]
-    # POT's duals share a large constant, which would cost float32 its digits.
-    duals[rows], duals[n:][columns] = u - u[0], v + u[0]
-    numbers[-2:] = scale, code
+    """The cells, then the flows, duals and code as one array, since each array takes time."""
+    if cost.dtype != np.float64:
+        a, b, cost = (x.astype(np.float64) for x in (a, b, cost))
+        b *= a.sum() / b.sum()
+    plan, _, u, v, code = emd(a, b, cost, max_pivots, 1)
+    (used,) = (plan.ravel() > 0).nonzero()
+    edges = len(u) + len(v) - 1
+    cells, numbers = np.zeros(edges, np.int32), np.zeros(2 * edges + 2)
+    cells[: len(used)], numbers[: len(used)] = used, plan.take(used)
+    numbers[edges : edges + len(u)], numbers[edges + len(u) : -1], numbers[-1] = u, v, code
     return cells, numbers
 
 

@@ -73,6 +73,12 @@ def ceiling(n: int, m: int) -> int:
     return min(n, m) + 1
 
 
+def relative_cost(distance: Array, scale: Array, r: float, cap: int) -> Array:
+    """(distance / scale)^r, at most `cap`, and zero if the scale is."""
+    ratio = jnp.where(scale > 0, distance / jnp.where(scale > 0, scale, 1), 0)
+    return jnp.minimum(ratio if r == 1 else ratio ** (2 if r == 2 else r), cap)
+
+
 def simplex_basis(
     a: Float[Array, " n"],
     b: Float[Array, " m"],
@@ -269,10 +275,7 @@ def _solve(
     levels = np.iinfo(integer).max // (cap + 1)
     largest = ground.max((0, 1))
 
-    def relative(distance: Array, scale: Array) -> Array:
-        ratio = distance / jnp.where(scale > 0, scale, 1)
-        ratio = jnp.where(scale > 0, ratio, 0)
-        return jnp.minimum(ratio if r == 1 else ratio ** (2 if r == 2 else r), cap)
+    relative = functools.partial(relative_cost, r=r, cap=cap)
 
     def refine(state):
         basis, tree, scale, _, pivots_left = state

@@ -1,5 +1,6 @@
 """Entropic transport between mixing measures, and its debiased form."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from mixot.transport._ground import Scalar, lengths, longest, positive_or_one, p
 from mixot.transport._mass import live_cells
 from mixot.transport._named_costs import CostLike, as_cost
 from mixot.transport._pairs import Pair, compare
-from mixot.transport._status import Code, TransportStatus, first_trouble, unless
+from mixot.transport._status import Code, Result, TransportStatus, first_trouble, unless
 
 RELATIVE_EPSILON = 0.05
 # A Newton step takes the cube of this many operations.
@@ -40,7 +41,8 @@ def entropic_transport(
     max_steps: int = 1000,
 ) -> EntropicSolution:
     """OT(G, H) = min <P, ρ^r> + ε KL(P | a ⊗ b). The arguments are `sinkhorn_divergence`'s."""
-    return _compare(_transport, G, H, r, epsilon, cost, max_steps, solved=min)
+    cost = as_cost(cost, G, H)
+    return _compare(_transport, G, H, r, epsilon, cost, max_steps, size=min(G.k, H.k))
 
 
 def sinkhorn_divergence(
@@ -69,21 +71,21 @@ def sinkhorn_divergence(
         The divergence. It is NaN for a failed fit, and under a transform for invalid input or a
         solve that did not converge.
     """
-    return _compare(_divergence, G, H, r, epsilon, cost, max_steps, solved=max)
+    cost = as_cost(cost, G, H)
+    return _compare(_divergence, G, H, r, epsilon, cost, max_steps, size=max(G.k, H.k))
 
 
 def _compare(
-    of: Any,
+    of: Callable[..., tuple[Result, Code]],
     G: MixingMeasure,
     H: MixingMeasure,
     r: Any,
     epsilon: Any,
-    cost: CostLike,
+    cost: Cost,
     max_steps: Any,
-    solved: Any,
-) -> Any:
-    cost = as_cost(cost, G, H)
-    if solved(G.k, H.k) > MAX_ATOMS:
+    size: int,
+) -> Result:
+    if size > MAX_ATOMS:
         raise ValueError(
             f"Entropic transport solves a linear system in at most {MAX_ATOMS} atoms, but these "
             f"measures have {G.k} and {H.k}. Merge atoms, or use transport.sliced_wasserstein."

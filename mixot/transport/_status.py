@@ -9,9 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Int
-
-from mixot._arrays import is_concrete
 
 Result = TypeVar("Result")
 Code = Int[Array, "*batch"]
@@ -92,10 +91,10 @@ def run(
     The first concrete trouble raises. A failed fit is not one: it stays NaN in its batch.
     """
     result, status = _compiled(function, tuple(static.items()), *arguments)
-    if is_concrete(status) and (codes := np.asarray(status)).max(initial=0) > 1:
-        member = np.argwhere(codes > TransportStatus.MISSING)[0].tolist()
-        error, message = _ERRORS[TransportStatus(codes[tuple(member)])]
-        raise error(message.format(where=f" in member {member} of the batch" if member else ""))
+    if not isinstance(status, Tracer) and np.count_nonzero(codes := np.asarray(status)):
+        for member in np.argwhere(codes > TransportStatus.MISSING).tolist():
+            error, message = _ERRORS[TransportStatus(codes[tuple(member)])]
+            raise error(message.format(where=f" in member {member} of the batch" if member else ""))
     return result
 
 

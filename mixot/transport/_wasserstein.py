@@ -26,12 +26,11 @@ from mixot.transport._ground import (
     lengths,
     longest,
     positive_or_one,
-    power_mean,
     powers,
     take,
     unscaled,
 )
-from mixot.transport._line import Staircase, quantile_plan
+from mixot.transport._line import Staircase, line_distance, quantile_plan
 from mixot.transport._mass import Marginals, live_cells
 from mixot.transport._named_costs import CostLike, as_cost
 from mixot.transport._pairs import Pair, compare
@@ -70,8 +69,12 @@ def coupling(
 
 def pair_distance(pair: Pair, cost: Cost, r: float, root: bool) -> tuple[Scalar, Code]:
     if on_the_line(pair, cost):
-        plan, displacement = line_moves(pair, cost)
-        return power_mean(plan.mass, displacement, r, root), _line_status(plan, displacement)
+        (x, y), atom = pair.coordinates(), take(pair.atoms[0], 0)
+        ends = (jax.tree.map(fill, atom) for fill in (jnp.ones_like, jnp.zeros_like))
+        unit = lengths(cost.displacement(pair.domain, *ends))
+        distance = line_distance(pair.weights, x[:, 0], y[:, 0], pair.precision, r, root)
+        valid = unless(jnp.isfinite(unit), TransportStatus.INVALID_COST)
+        return distance * (unit if root else unit**r), valid
     displacement = cost.displacements(pair.domain, *pair.atoms)
     return least_distance(pair.weights, displacement, pair.precision, r, root)
 
@@ -92,10 +95,11 @@ def least_distance(
 def pair_solution(pair: Pair, cost: Cost, r: float) -> tuple[Solution, Code]:
     if on_the_line(pair, cost):
         plan, displacement = line_moves(pair, cost)
-        scale = positive_or_one(frozen(longest(plan.mass, lengths(displacement))))
+        top = frozen(longest(plan.mass, lengths(displacement)))
+        scale = positive_or_one(top)
         paid = powers(displacement, scale, r)
         duals = jax.vjp(plan.carry, *pair.weights)[1](paid)
-        status = first_trouble(pair.status, _line_status(plan, displacement))
+        status = first_trouble(pair.status, unless(jnp.isfinite(top), TransportStatus.INVALID_COST))
         solution = Solution(jnp.sum(plan.mass * paid), duals, status, *plan)
         value = solution.value
     else:
@@ -119,11 +123,6 @@ def line_moves(pair: Pair, cost: Cost) -> tuple[Staircase, Float[Array, "moves 1
     plan = quantile_plan(pair.weights, x[:, 0], y[:, 0], pair.precision)
     ends = take(pair.atoms[0], plan.rows), take(pair.atoms[1], plan.columns)
     return plan, jax.vmap(functools.partial(cost.displacement, pair.domain))(*ends)
-
-
-def _line_status(plan: Staircase, displacement: Float[Array, "moves 1"]) -> Code:
-    finite = jnp.isfinite(longest(plan.mass, lengths(displacement)))
-    return unless(finite, TransportStatus.INVALID_COST)
 
 
 def finite_ground(

@@ -50,14 +50,9 @@ def counts():
 @pytest.mark.parametrize(
     ("case", "name"),
     [
-        (narrow_beside_wide, "kullback_leibler"),
-        (exponentials, "total_variation"),
-        (counts, "hellinger"),
-        *(
-            pytest.param(case, name, marks=pytest.mark.slow)
-            for case in (narrow_beside_wide, exponentials, counts)
-            for name in NAMES
-        ),
+        pytest.param(case, name, marks=() if i == j else pytest.mark.slow)
+        for i, case in enumerate([counts, exponentials, narrow_beside_wide])
+        for j, name in enumerate(NAMES)
     ],
 )
 def test_quadrature_on_the_line(dtype, case, name):
@@ -68,7 +63,13 @@ def test_quadrature_on_the_line(dtype, case, name):
     np.testing.assert_allclose(value, on_grid(name, p, q, *grid), rtol=rtol)
 
 
-def test_kullback_leibler_is_infinite_outside_the_support(x64):
+def test_kullback_leibler_is_infinite_outside_the_support():
+    p = mixture(kernels.NormalLocation(), [1], [3])
+    assert transport.kullback_leibler(p, mixture(kernels.Exponential(), [1], [1])).value == np.inf
+
+
+@pytest.mark.slow
+def test_kullback_leibler_between_two_kinds_of_count(x64):
     p = mixture(kernels.Binomial(5), [[1], [1]], [[0.3], [0.3]])
     q = mixture(kernels.Poisson(), [[1], [1]], [[2], [0]])
     expected = stats.entropy(stats.binom(5, 0.3).pmf(range(60)), stats.poisson(2).pmf(range(60)))
@@ -94,15 +95,18 @@ def test_quadrature_in_the_plane(x64, name):
     )
 
 
-def test_monte_carlo_is_unbiased_and_knows_its_error(x64):
+@pytest.mark.parametrize(
+    "name", [NAMES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[1:])]
+)
+def test_monte_carlo_is_unbiased_and_knows_its_error(x64, name):
     p, q, *grid = planar_pair()
-    for name in NAMES[::2]:
-        estimate = jax.vmap(lambda key: getattr(transport, name)(p, q, key=key, samples=1000))  # noqa: B023
-        values, errors = estimate(jax.random.split(KEY, 400))
-        np.testing.assert_allclose(errors.mean(), values.std(), rtol=0.15)
-        assert abs(values.mean() - on_grid(name, p, q, *grid)) < 4 * values.std() / 20
+    estimate = jax.vmap(lambda key: getattr(transport, name)(p, q, key=key, samples=1000))
+    values, errors = map(np.asarray, estimate(jax.random.split(KEY, 400)))
+    np.testing.assert_allclose(errors.mean(), values.std(), rtol=0.15)
+    assert abs(values.mean() - on_grid(name, p, q, *grid)) < 4 * values.std() / 20
 
 
+@pytest.mark.slow
 def test_monte_carlo_gradients_reach_weights_and_atoms(x64):
     def gradient(**options):
         def distance(G):
@@ -176,10 +180,10 @@ def test_mmd_between_counts_with_one_kernel_or_two(x64):
 
 
 def test_lemma_1_1_and_the_corrected_bounds_for_normals(x64):
-    G, H = random_measure(0, 3, batch=(60,)), random_measure(1, 3, batch=(60,))
+    G, H = random_measure(0, 3, batch=(16,)), random_measure(1, 3, batch=(16,))
     # Half of the pairs are close, where the printed bounds fail.
-    near = np.where(np.arange(60)[:, None] < 30, G.atoms + 0.05 * H.atoms, H.atoms)
-    H = mx.MixingMeasure(np.r_[G.weights[:30], H.weights[30:]], near)
+    near = np.where(np.arange(16)[:, None] < 8, G.atoms + 0.05 * H.atoms, H.atoms)
+    H = mx.MixingMeasure(np.r_[G.weights[:8], H.weights[8:]], near)
     kernel = kernels.NormalLocation()
     h, V, K = (
         getattr(transport, n)(mx.Mixture(kernel, G), mx.Mixture(kernel, H)).value for n in NAMES

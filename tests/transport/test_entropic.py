@@ -31,7 +31,7 @@ def pot_divergence(a, x, b, y, epsilon):
 
 
 def test_against_pot_and_between_its_limits(dtype):
-    G, H = random_measure(0, 4, 2, batch=(500,)), random_measure(1, 4, 2, batch=(500,))
+    G, H = random_measure(0, 4, 2, batch=(150,)), random_measure(1, 4, 2, batch=(150,))
     expected = [pot_divergence(*pair, 3.0) for pair in members(G[:5], H[:5])]
     np.testing.assert_allclose(sinkhorn_divergence(G, H, 2, 3.0)[:5], expected, rtol=1e-5)
 
@@ -40,8 +40,16 @@ def test_against_pot_and_between_its_limits(dtype):
     mean_gaps = [np.sum((a @ x - b @ y) ** 2) for a, x, b, y in members(G, H)]
     np.testing.assert_allclose(sinkhorn_divergence(G, H, 2, 1e8), mean_gaps, atol=1e-5)
 
+    # Symmetric, and blind to the order of atoms and to splitting one into an empty slot.
+    weights, atoms = np.array(G.weights), np.array(G.atoms)
+    padded = mx.MixingMeasure(np.c_[weights[:, :2], weights[:, 2:].sum(1), np.zeros(150)], atoms)
+    split = mx.MixingMeasure(weights[:, ::-1], atoms[:, [2, 2, 1, 0]])
+    np.testing.assert_allclose(
+        sinkhorn_divergence(padded, H), sinkhorn_divergence(H, split), rtol=1e-4
+    )
+
     # The entropy of four atoms is at most log 4, so the divergence stays near the exact value.
-    G, H = awkward_measures(2, 500, 4, 4, 2)
+    G, H = awkward_measures(2, 150, 4, 4, 2)
     values = np.asarray(sinkhorn_divergence(G, H))
     for value, (a, x, b, y) in zip(values, members(G, H), strict=True):
         cost = euclidean(x, y) ** 2

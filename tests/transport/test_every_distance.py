@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 import transport_oracles as oracles
-from transport_cases import all_finite, as_float64, direction, euclidean, normalised
+from transport_cases import all_finite, euclidean, normalised
 
 import mixot as mx
 from mixot import transport
@@ -179,7 +179,11 @@ def along_an_axis(weights, positions):
     return weights, np.outer(positions, [1, 0])
 
 
-every_distance = pytest.mark.parametrize("name", DISTANCES)
+# Other files test these in the quick run.
+REPEATED = "W1", "nested", "ipm", "total variation"
+every_distance = pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow if n in REPEATED else ()) for n in DISTANCES]
+)
 
 
 @every_distance
@@ -255,19 +259,24 @@ def test_metric_axioms_and_invariances(dtype, name):
 
 
 @every_distance
-def test_gradients_agree_with_finite_differences(x64, name):
-    measures = as_float64([as_batch(random_measures(s), DISTANCES[name].on_line) for s in (5, 6)])
-    change, step = list(direction(0, measures)), 1e-6
-    _, gradients = compiled(name)(*measures)
-    ahead, behind = (
-        compiled(name)(*jax.tree.map(lambda x, dx, h=h: x + h * dx, measures, change))[0]
-        for h in (step, -step)
-    )
-    products = jax.tree.map(
-        lambda g, dx: (g * dx).reshape(COUNT, -1).sum(1), list(gradients), change
-    )
-    slopes = sum(jax.tree.leaves(products))
-    np.testing.assert_allclose(slopes, (ahead - behind) / (2 * step), rtol=1e-4, atol=1e-5)
+def test_gradients_agree_with_finite_differences_of_the_definition(dtype, name):
+    first, second = random_measures(5), random_measures(6)
+    _, gradients = evaluate(name, first, second)
+    rng, step = np.random.default_rng(0), 1e-6
+    columns = 0 if DISTANCES[name].on_line else slice(None)
+    for i in range(COUNT):
+        point = [part for w, x in (first[i], second[i]) for part in (w, x[:, columns])]
+        change = [rng.normal(size=part.shape) for part in point]
+        change[::2] = (part - part.mean() for part in change[::2])
+        ahead, behind = (
+            DISTANCES[name].oracle(*(x + h * dx for x, dx in zip(point, change, strict=True)))
+            for h in (step, -step)
+        )
+        leaves = zip(jax.tree.leaves(gradients), change, strict=True)
+        slope = sum(np.sum(gradient[i, :4] * dx) for gradient, dx in leaves)
+        tolerance = 2e-4 if dtype is np.float32 else 1e-6
+        tolerance = max(tolerance, 30 * DISTANCES[name].rtol)
+        assert slope == pytest.approx((ahead - behind) / (2 * step), rel=tolerance, abs=tolerance)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from transport_cases import (
 )
 
 import mixot as mx
+from mixot.transport._status import _compiled
 
 
 def full(atoms):
@@ -83,15 +84,18 @@ def test_bures_at_identity_and_nearly_singular_covariances(dtype):
 def test_the_users_cost_is_read_afresh_and_checked(x64):
     G, H = random_measure(0, 3, 2), random_measure(1, 4, 2)
     expected = pot_distance(G, H, 2, lambda x, y: cdist(x, y, "cityblock"))
-    factor = [1.0]
+    factor = [jnp.array(1.0)]
 
     def cost(x, y):
         return factor[0] * abs(x - y).sum()
 
     np.testing.assert_allclose(mx.wasserstein(G, H, 2, cost=cost), expected, rtol=1e-12)
-    factor[0] = 3.0
+    programs = _compiled._cache_size()
+    np.testing.assert_allclose(mx.wasserstein(G, H, 2, cost=lambda *atoms: cost(*atoms)), expected)
+    assert _compiled._cache_size() == programs
+    factor[0] = jnp.array(3.0)
     np.testing.assert_allclose(mx.wasserstein(G, H, 2, cost=cost), 3 * expected, rtol=1e-12)
-    factor[0] = -1.0
+    factor[0] = jnp.array(-1.0)
     with pytest.raises(ValueError, match="must not be negative"):
         mx.wasserstein(G, H, 2, cost=cost)
     with pytest.raises(ValueError, match="one number"):

@@ -12,6 +12,7 @@ from transport_cases import (
     assert_derivatives,
     assert_matches_pot,
     awkward_measures,
+    both_dtypes,
     euclidean,
     members,
     pot_distance,
@@ -24,6 +25,7 @@ from mixot.transport import _batches
 
 
 @pytest.mark.parametrize(("n", "m", "d", "r"), [(20, 25, 2, 2), (60, 50, 1, 1)])
+@both_dtypes
 def test_agrees_with_pot(dtype, n, m, d, r):
     G, H = awkward_measures(n, 300, n, m, d)
     assert_matches_pot(mx.wasserstein(G, H, r, root=False), G, H, r, dtype)
@@ -43,6 +45,12 @@ def test_atoms_that_differ_in_their_last_bits_are_sorted(x64):
     x, y = (-1 + rng.permutation(100) * 2.0**-53 for _ in range(2))
     G, H = (mx.MixingMeasure(np.full(100, 0.01), atoms) for atoms in (x, y))
     assert mx.wasserstein(G, H, np.inf) == 0
+
+
+def test_empty_atoms_at_both_ends_of_a_long_line(x64):
+    weights = np.r_[0, 0, np.full(96, 1 / 96), 0, 0]
+    G, H = (mx.MixingMeasure(weights, np.arange(100) + shift) for shift in (0, 0.5))
+    assert mx.wasserstein(G, H, np.inf) == 0.5
 
 
 @pytest.mark.parametrize("shape", [(), (2,)], ids=["line", "plane"])
@@ -97,7 +105,7 @@ def test_too_many_pairs_are_refused():
             distance(G, G)
 
 
-@pytest.mark.parametrize(("n", "d"), [(21, 2), (71, 1)])
+@pytest.mark.parametrize(("n", "d"), [(21, 2), (37, 1)])
 def test_the_paths_that_an_accelerator_takes(monkeypatch, n, d):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     G, H = awkward_measures(0, 33, n, n, d)

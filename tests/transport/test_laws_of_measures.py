@@ -37,6 +37,21 @@ def test_nested_agrees_with_pot_and_ignores_a_failed_fit_of_no_weight(dtype):
     assert np.isnan(nested_wasserstein(failed, H, 2, weights=(weights[0] + 1, weights[1])))
 
 
+@pytest.mark.parametrize(
+    ("distance", "rtol"),
+    # The IPM is a search, which may end on slightly different peaks.
+    [(nested_wasserstein, 1e-12), (lambda G, H: hierarchical_ipm(G, H, key=KEY), 1e-2)],
+    ids=["nested", "ipm"],
+)
+def test_metric_axioms_and_invariance_to_permuting_and_splitting_members(x64, distance, rtol):
+    for seed in range(5):
+        F, G, H = (random_measure(3 * seed + i, 5, batch=(6,)) for i in range(3))
+        direct = distance(G, H)
+        assert 0 < direct <= distance(G, F) + distance(F, H) and distance(G, G) == 0
+        np.testing.assert_allclose(distance(H, G[::-1]), direct, rtol=rtol)
+    np.testing.assert_allclose(distance(G[np.tile(range(6), 2)], H), direct, rtol=rtol)
+
+
 @pytest.mark.parametrize("shape", [(), (2,)], ids=["line", "plane"])
 def test_the_chain_from_mean_measures_through_the_ipm_to_nested_transport(x64, shape):
     for seed in range(6):
@@ -64,6 +79,7 @@ def test_the_ipm_reaches_a_search_over_a_grid_of_slopes(x64, lay):
         assert best * (1 - 1e-3) <= hierarchical_ipm(G, H, key=KEY) <= best * 1.05
 
 
+@pytest.mark.slow
 def test_dirichlet_processes_that_share_sticks_are_as_far_apart_as_their_bases(x64):
     """Atoms are paired by the bases' optimal coupling, which makes the chain an equality."""
     rng = np.random.default_rng(0)
@@ -83,7 +99,9 @@ def test_dirichlet_processes_that_share_sticks_are_as_far_apart_as_their_bases(x
     [
         (lambda G, H: nested_wasserstein(G, H, 2), ()),
         (lambda G, H: hierarchical_ipm(G, H, key=KEY, starts=2), ()),
-        (lambda G, H: hierarchical_ipm(G, H, key=KEY, starts=2), (2,)),
+        pytest.param(
+            lambda G, H: hierarchical_ipm(G, H, key=KEY, starts=2), (2,), marks=pytest.mark.slow
+        ),
     ],
     ids=["nested", "ipm on the line", "ipm in the plane"],
 )

@@ -8,6 +8,7 @@ from transport_cases import (
     assert_matches_pot,
     awkward_measures,
     batch_of,
+    both_dtypes,
     in_the_plane,
     pot_distance,
     random_measure,
@@ -20,6 +21,7 @@ POINT = mx.MixingMeasure([1.0], [0.0])
 
 
 @pytest.mark.parametrize(("n", "m", "d", "r"), [(5, 6, 1, 1), (7, 4, 1, 3), (6, 6, 2, 2)])
+@both_dtypes
 def test_agrees_with_pot(dtype, n, m, d, r):
     G, H = awkward_measures(n + d, 2000, n, m, d)
     assert_matches_pot(mx.wasserstein(G, H, r, root=False), G, H, r, dtype)

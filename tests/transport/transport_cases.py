@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import ot
+import pytest
 from scipy.spatial.distance import cdist
 
 import mixot as mx
@@ -10,6 +11,7 @@ from mixot.measure import assemble
 
 # Relative to the value, and to the largest cost.
 TOLERANCES = {np.float32: (1e-4, 1e-6), np.float64: (1e-9, 1e-14)}
+both_dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64], indirect=True)
 
 
 def as_float64(tree):

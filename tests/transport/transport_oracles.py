@@ -20,7 +20,7 @@ def bottleneck(a, x, b, y):
 
     ground = euclidean(x, y)
     lengths = np.unique(ground)
-    return next(t for t in lengths if feasible(a, b, ground <= t) & feasible(b, a, ground.T <= t))
+    return next(t for t in lengths if feasible(a, b, ground <= t) & feasible(b, a, t >= ground.T))
 
 
 def arc_length(x, y, period=2 * np.pi):

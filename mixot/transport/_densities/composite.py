@@ -47,13 +47,14 @@ class Composite(Cost):
     def displacement(self, domain: Domain, x: Atom, y: Atom) -> Float[Array, " 1"]:
         dtype = jax.tree.leaves(x)[0].dtype
         one = jnp.ones(1, dtype)
-        mixtures = [Mixture(self.kernel, assemble(one, take(atom, None), None)) for atom in (x, y)]
-        sides = cast(as_densities(*mixtures, self.known), dtype)
+        p, q = [Mixture(self.kernel, assemble(one, take(atom, None), None)) for atom in (x, y)]
+        sides = cast(as_densities(p, q, self.known), dtype)
         if not is_deterministic(*sides):
             self.kernel.lacks("a cdf on the line, which a composite cost needs")
-        measures = [mixture.measure for mixture in mixtures]
-        own = self.kernel.domain(mixtures[0].row_shape)
-        valid = jnp.all(jnp.array([conform(G, own, "an atom")[1] for G in frozen(measures)]))
+        own = self.kernel.domain(p.row_shape)
+        valid = jnp.all(
+            jnp.array([conform(G, own, "an atom")[1] for G in frozen((p.measure, q.measure))])
+        )
         # An empty atom may lie outside the domain, and its NaN must not reach the derivatives.
         p, q = select(valid, sides, frozen(sides))
         value = divergence(p, q, None, self.divergence, samples=None).value

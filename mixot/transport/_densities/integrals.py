@@ -13,7 +13,7 @@ from mixot.kernels import Kernel
 from mixot.measure import assemble
 from mixot.transport._densities.density import Density, Estimate
 from mixot.transport._densities.quadrature import integrate
-from mixot.transport._ground import Scalar
+from mixot.transport._ground import Scalar, take
 
 Integrand = Callable[[Array, Array], Array]
 
@@ -73,10 +73,10 @@ def _edges(density: Density) -> Float[Array, " edges"]:
         mean, covariance = density.normals()
         return _scores(mean[:, 0], covariance[:, 0, 0], _LINE_SCORES)
     G, kernel = density.measure, density.mixture.kernel
-    singles = jax.tree.map(lambda leaf: leaf[:, None], (jnp.ones_like(G.weights), G.atoms))
+    singles = take(assemble(jnp.ones_like(G.weights), G.atoms, G.domain), np.s_[:, None])
     least = 8 * eps(G.weights)
     levels = jnp.clip(ndtr(_LINE_SCORES.astype(G.weights.dtype)), least**2, 1 - least)
-    components = density.with_measure(assemble(*singles, G.domain)).mixture
+    components = density.with_measure(singles).mixture
     quantiles = components.quantile(levels, density.known_for(len(levels)))
     low, high = quantiles[:, :1], quantiles[:, -1:]
     margins = (high - low + 16 * kernel.discrete) * np.array([[0.1, 0.5, 2]], G.weights.dtype)

@@ -76,9 +76,10 @@ def _closed_form(p: Density, q: Density, rkhs: Gaussian, bandwidth: Array) -> Es
             return rkhs.of_normal(x.mean - y.mean, x.covariance + y.covariance, bandwidth)
         return p.mixture.kernel.rkhs_product(rkhs, bandwidth, x, y, p.known)
 
-    def expectation(*sides: Density) -> Scalar:
-        products = all_pairs(product, *(s.normals() if normal else s.measure.atoms for s in sides))
-        return jnp.sum(jnp.outer(*(side.measure.weights for side in sides)) * products)
+    def expectation(first: Density, second: Density) -> Scalar:
+        atoms = (side.normals() if normal else side.measure.atoms for side in (first, second))
+        weights = jnp.outer(first.measure.weights, second.measure.weights)
+        return jnp.sum(weights * all_pairs(product, *atoms))
 
     across = expectation(p, q)
     square = (expectation(p, p) - across) + (expectation(q, q) - across)

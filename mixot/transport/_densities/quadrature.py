@@ -1,6 +1,7 @@
 """Adaptive integrals and sums on the line, with static shapes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def integrate(
 
     edges = jnp.sort(frozen(edges))
     table = jnp.pad(measure(edges[:-1], edges[1:]), [(0, 0), (0, rounds * splits)])
-    free = len(edges) - 1 + np.arange(rounds * splits, dtype=np.int32).reshape(rounds, splits)
+    free = len(edges) - 1 + jnp.arange(rounds * splits, dtype=np.int32).reshape(rounds, splits)
     return jax.lax.scan(refine, table, free)[0][3].sum()
 
 
@@ -75,7 +76,7 @@ def _sum_rule(width: Panels) -> tuple[Nodes, Nodes, Nodes]:
     return jax.vmap(for_one)(width)
 
 
-def _both_weights(points, count, xp) -> tuple[Array, Array]:
+def _both_weights(points: Any, count: Any, xp: Any) -> tuple[Array, Array]:
     """Weights that average polynomials exactly over `count` even cells of [0, 1].
 
     Gram's polynomials are orthogonal there, so all but the first have mean zero.
