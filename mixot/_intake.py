@@ -61,7 +61,7 @@ def read_rows(
                 raise NotImplementedError("truncation= needs data with one column.")
             conditions["x must lie within truncation"] = (x >= window[0]) & (x <= window[1])
     valid = _require_rows((weights >= 0) & (weights < np.inf), weights, _BAD_WEIGHT)
-    usable = _all_cells(missing | (abs(x) < _FAR))
+    usable = _all_cells(missing | (abs(x) < _FAR)).copy()
     for description, holds in conditions.items():
         holds = _all_cells(holds | missing)
         valid &= _require_rows(holds | ~counted, x, description, known)
@@ -158,7 +158,10 @@ def _read_weights(weights: Any, count: int) -> Any:
 
 
 def _all_cells(holds: Any) -> Any:
-    return holds.all(1) if holds.ndim == 2 else holds
+    if holds.ndim < 2:
+        return holds
+    # NumPy reduces a whole array far faster than each of its short rows.
+    return holds[:, 0] if is_concrete(holds) and holds.all() else holds.all(1)
 
 
 def _require_rows(holds: Any, values: Any, description: str, known: Any = None) -> Valid:

@@ -60,7 +60,7 @@ class Rows(eqx.Module):
             function: Returns weighted sums over the rows that it is given.
             width: About how many numbers it holds for each row.
         """
-        budget = 2**17 if jax.default_backend() == "cpu" else 2**26
+        budget = 2**18 if jax.default_backend() == "cpu" else 2**26
         count = -(-self.size // max(budget // width, 256))
         if count == 1:
             return function(self)

@@ -130,9 +130,9 @@ class MultivariateNormal(GaussianKernel):
             return over_atoms(atoms["mean"], atoms["covariance"], rows.x, rows.known, weights)
         if rows.known:
             return jax.vmap(self._conditional_moments, (0, None, 0))(atoms, rows, weights)
-        centred = _centred(rows.x, atoms["mean"])
-        weighted = centred * weights[:, None]
-        return weighted.sum(2), matmul(weighted, centred.mT)
+        root = jnp.sqrt(weights)[:, None]
+        scaled = _centred(rows.x, atoms["mean"]) * root
+        return matmul(scaled, root.mT)[..., 0], matmul(scaled, scaled.mT)
 
     def _conditional_moments(self, atom: Atom, rows: Rows, weights: Array) -> tuple[Array, Array]:
         """Weighted sums of the moments of the noiseless, centred rows, given what was seen."""

@@ -73,7 +73,9 @@ class MLE(Method):
                 if q <= FEW:
                     terms = slope[:, None] * score + ratio * row_bends(logs, own)
                     # Far from a narrow atom the bend overflows, where the density is long gone.
-                    return matmul(jnp.where(ratio > 0, terms, 0), block.weights)
+                    terms = jnp.where(ratio > 0, terms, 0)
+                    # Row by row: XLA would share one product among threads, at a loss.
+                    return jnp.stack([matmul(row, block.weights) for row in terms])
                 *_, own_bend = second_order(lambda a: matmul(logs(a), ratio * block.weights), own)
                 return matmul(slope * block.weights, score.T) + own_bend
 
