@@ -11,14 +11,19 @@ import mixot as mx
 from benchmarks.timing import Row, clock
 
 COUNT, SIZE = 256, 5000
-WEIGHTS, MEANS, DEVIATIONS = np.array([[0.3, 0.4, 0.3], [-2.5, 0.0, 3.0], [0.8, 1.0, 1.3]])
+# `replicate` traces at every call, so it is timed on a study of a more usual length.
+REPLICATES = 4096
+WEIGHTS, MEANS, VARIANCES = [0.3, 0.4, 0.3], [-2.5, 0.0, 3.0], [0.64, 1.0, 1.69]
 BANDWIDTH = 2.0
 
 
-def draw(deviations: np.ndarray) -> np.ndarray:
-    rng = np.random.default_rng(0)
-    labels = rng.choice(3, (COUNT, SIZE), p=WEIGHTS)
-    return MEANS[labels] + deviations[labels] * rng.normal(size=labels.shape)
+def sample(key, variances=VARIANCES):
+    truth = mx.MixingMeasure(WEIGHTS, {"mean": MEANS, "variance": variances})
+    return mx.Mixture(mx.kernels.Normal(), truth).sample(key, SIZE)
+
+
+def draw(variances) -> np.ndarray:
+    return np.asarray(mx.replicate(lambda key: sample(key, variances), jax.random.key(0), COUNT))
 
 
 def batched(function, x: np.ndarray):
@@ -36,29 +41,37 @@ def normal_loss(x, weights, means, variances) -> float:
 
 
 def likelihood_rows() -> list[Row]:
-    x = draw(DEVIATIONS)
+    x = draw(VARIANCES)
     peer = clock(lambda: [GaussianMixture(3, random_state=0).fit(row[:, None]) for row in x], 1)
     fields = ("weights_", "means_", "covariances_")
     peer_loss = normal_loss(x, *([getattr(m, name) for m in peer.result] for name in fields))
 
-    def compare(label: str, starts: int | None, target: float) -> Row:
+    def compare(starts: int | None, route: str) -> Row:
         def fit(row, key):
             return mx.fit(row, mx.kernels.Normal(), 3, key=key, starts=starts).measure
 
-        ours = clock(batched(fit, x))
-        G = ours.result
+        def experiment(key):
+            return fit(sample(key), jax.random.fold_in(key, 1))
+
+        if route == "vmap":
+            count, ours = COUNT, clock(batched(fit, x))
+        else:
+            count = REPLICATES
+            ours = clock(lambda: mx.replicate(experiment, jax.random.key(0), count), 3)
+        G = ours.result[:COUNT]
+        search = "one start" if starts else "default search"
         return Row(
-            work=f"Batch of MLE fits, 3 normals, n = {SIZE}, {label}",
+            work=f"Batch of MLE fits, 3 normals, n = {SIZE}, {search}, by {route}",
             peer="scikit-learn's default",
-            seconds=ours.warm / COUNT,
+            seconds=ours.warm / count,
             peer_seconds=peer.warm / COUNT,
             compile_seconds=ours.compile,
             objective=normal_loss(x, G.weights, G.atoms["mean"], G.atoms["variance"]),
             peer_objective=peer_loss,
-            target=target,
+            target=20 if starts else 5,
         )
 
-    return [compare("default search", None, 5), compare("one start", 1, 20)]
+    return [compare(starts, route) for starts in (None, 1) for route in ("replicate", "vmap")]
 
 
 def mmd_loss(weights, atoms, x):
