@@ -43,6 +43,8 @@ class Mixture(eqx.Module):
     measure: MixingMeasure
     requires: tuple[str, ...] = eqx.field(static=True)
     row_shape: tuple[int, ...] = eqx.field(static=True)
+    # `vmap` and `replicate` stack the kernel's arrays too, and these tell the new axes apart.
+    _kernel_ranks: tuple[int, ...] = eqx.field(static=True, repr=False)
 
     def __init__(self, kernel: Kernel, measure: MixingMeasure, requires: tuple[str, ...] = ()):
         if not isinstance(kernel, Kernel) or not isinstance(measure, MixingMeasure):
@@ -55,6 +57,20 @@ class Mixture(eqx.Module):
         self.measure, _ = conform(measure, kernel.domain(self.row_shape), "the measure")
         self.kernel = kernel
         self.requires = requires
+        self._kernel_ranks = tuple(a.ndim for a in jax.tree.leaves(kernel) if eqx.is_array(a))
+
+    def member_kernels(self) -> Kernel:
+        """The kernel, with the measure's batch axes in front of each of its arrays."""
+        batch, ranks = self.measure.batch_shape, iter(self._kernel_ranks)
+
+        def spread(leaf: Any) -> Any:
+            if not eqx.is_array(leaf):
+                return leaf
+            stacked = leaf.ndim - next(ranks)
+            leaf = jnp.expand_dims(leaf, range(stacked, len(batch)))
+            return jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :])
+
+        return jax.tree.map(spread, self.kernel)
 
     def log_prob(self, x: ArrayLike, known: Any = None) -> Array:
         """log p_G(x), which is -inf outside the support. Missing cells are marginalised."""
@@ -140,15 +156,15 @@ def _apply(
     dtype = jnp.result_type(x, *jax.tree.leaves(mixture.measure))
     mixture, x, known = cast((mixture, x, known), dtype)
 
-    def for_one(measure: MixingMeasure) -> PyTree[Array]:
+    def for_one(kernel: Kernel, measure: MixingMeasure) -> PyTree[Array]:
         batch = max(2**22 // (measure.k * math.prod(x.shape[1:])), 1)
-        on_row = jax.checkpoint(lambda row: function(mixture.kernel, measure, *row))  # pyright: ignore
+        on_row = jax.checkpoint(lambda row: function(kernel, measure, *row))  # pyright: ignore
         result = jax.lax.map(on_row, (x, known), batch_size=batch)
         return jax.tree.map(lambda a: a.reshape(leading + a.shape[1:]), result)
 
     for _ in mixture.measure.batch_shape:
-        for_one = jax.vmap(for_one)
-    return for_one(mixture.measure)
+        for_one = eqx.filter_vmap(for_one)
+    return for_one(mixture.member_kernels(), mixture.measure)
 
 
 @eqx.filter_jit
@@ -156,15 +172,16 @@ def _sample(mixture: Mixture, key: PRNGKeyArray, n: int, known: Known) -> Array:
     dtype = jnp.result_type(*jax.tree.leaves(mixture.measure.atoms))
     mixture, known = cast((mixture, known), dtype)
 
-    def for_one(key: PRNGKeyArray, measure: MixingMeasure) -> Array:
+    def for_one(key: PRNGKeyArray, kernel: Kernel, measure: MixingMeasure) -> Array:
         choose, draw = jax.random.split(key)
         labels = weighted_quantile_rows(measure.weights, jax.random.uniform(choose, (n,), dtype))
-        return mixture.kernel.sample(draw, measure.atoms, labels, known)
+        return kernel.sample(draw, measure.atoms, labels, known)
 
     batch = mixture.measure.batch_shape
     for _ in batch:
-        for_one = jax.vmap(for_one)
-    return for_one(jax.random.split(key, batch) if batch else key, mixture.measure)
+        for_one = eqx.filter_vmap(for_one)
+    keys = jax.random.split(key, batch) if batch else key
+    return for_one(keys, mixture.member_kernels(), mixture.measure)
 
 
 def _component_logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:

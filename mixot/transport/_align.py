@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from mixot._arrays import frozen
+from mixot._arrays import diagonal, frozen, matmul
+from mixot.domains import Covariance
 from mixot.measure import MixingMeasure
 from mixot.transport._arguments import check_measures
 from mixot.transport._batches import Measures, as_batch, padded
@@ -29,8 +30,9 @@ def align(measures: Measures, reference: MixingMeasure, *, cost: CostLike = None
     Args:
         measures: A batch, or a list of measures of any sizes.
         reference: The truth, a fit or a `barycenter`. Batch axes broadcast.
-        cost: The ground metric. The default does not depend on the data's units: `"bures"` for
-            normals, and otherwise the domain's metric with each field scaled by its spread.
+        cost: The ground metric. The default does not depend on the data's units: `"bures"` on
+            standardised columns for normals, and otherwise the domain's metric with each
+            field scaled by its spread.
     """
     batch = as_batch(measures)
     check_measures(reference=reference)
@@ -76,9 +78,9 @@ def _matching(pair: Pair, cost: Cost | None) -> tuple[Int[Array, " k"], Code]:
 
 def _distances(pair: Pair, cost: Cost | None) -> tuple[Float[Array, "k k"], Float[Array, "k k"]]:
     """From the measure to the reference, and within the reference."""
+    if cost is None and spread_field(pair.domain):
+        pair, cost = _in_column_units(pair), Bures()
     domain, reference = pair.domain, pair.atoms[1]
-    if cost is None and spread_field(domain):
-        cost = Bures()
     if cost is not None:
         across, within = (cost.displacements(domain, x, reference) for x in pair.atoms)
         return lengths(across), lengths(within)
@@ -95,3 +97,25 @@ def _distances(pair: Pair, cost: Cost | None) -> tuple[Float[Array, "k k"], Floa
         return lengths(jnp.concatenate(ratios, -1))
 
     return scaled(across), scaled(within)
+
+
+def _in_column_units(pair: Pair) -> Pair:
+    """Normal atoms, with each column divided by the reference mixture's standard deviation."""
+    field, weights, reference = spread_field(pair.domain), pair.weights[1], pair.atoms[1]
+    means = reference["mean"].reshape(len(weights), -1)
+    d = means.shape[1]
+    spread = Covariance((d, d), dimension=d)
+
+    def matrices(atoms: PyTree) -> Float[Array, "k d d"]:
+        return jax.vmap(spread.embed)(atoms[field]).reshape(-1, d, d)
+
+    variances = diagonal(matrices(reference)) + (means - matmul(weights, means)) ** 2
+    unit = positive_or_one(jnp.sqrt(matmul(weights, variances)))
+
+    def rescaled(atoms: PyTree) -> PyTree:
+        return {
+            "mean": atoms["mean"].reshape(-1, d) / unit,
+            field: matrices(atoms) / unit / unit[:, None],
+        }
+
+    return pair._replace(atoms=tuple(map(rescaled, pair.atoms)))

@@ -61,7 +61,7 @@ def barycenter(
         max_steps: The cap on steps from each start, each of which solves transport to all members.
     """
     batch = as_batch(measures)
-    if init is None and key is None:
+    if init is None and not eqx.is_array(key):
         raise ValueError("barycenter needs key=, to draw its starts, or init=.")
     if init is not None:
         check_measures(init=init)
@@ -118,7 +118,8 @@ def _barycenter(
         order = jnp.lexsort([*keys, best_weights == 0])
         best_weights, atoms = take((best_weights, atoms), order)
     settled = unless(best.quiet >= PATIENCE, TransportStatus.UNSETTLED)
-    status = first_trouble(status, members_status, pair.status, solved, settled)
+    finite = unless(jnp.isfinite(best.value), TransportStatus.OVERFLOW)
+    status = first_trouble(status, members_status, pair.status, solved, finite, settled)
     domain = members.domain or (init and init.domain)
     return assemble(best_weights, atoms, domain), status
 
@@ -182,6 +183,8 @@ def _unit(vector: Weights) -> Weights:
 
 def _descend(problem: _Problem, weights: Weights, atoms: PyTree, max_steps: int) -> _Search:
     tolerance = eps(weights) ** 0.8
+    # Seeds mix members, and centring moves a shared field as one, so it must start as one.
+    atoms = problem.domain.map(lambda part, a: a.at[:].set(a[0]) if part.shared else a, atoms)
 
     def advance(last: _Search) -> _Search:
         position = last.position + last.heading.step

@@ -133,9 +133,12 @@ def _newton(
         df = -_log_mean_exp(duals.log_ratio + dg[None], b)
         gain, noise = jnp.sum(a * df) + jnp.sum(b * dg), 4 * precision * (1 + jnp.sum(b * abs(dg)))
         duals = _sweep(select(gain >= -noise, duals.shifted(df, dg), duals), a, b)
-        wanted = shortfall(duals)
+        worst, before, wanted = abs(wanted).argmax(), wanted, shortfall(duals)
+        bounced = (wanted[worst] * before[worst] < 0) & (abs(wanted[worst]) > 0.1 * error)
         # The objective is blind to light atoms, so within its rounding the marginals judge a step.
-        overshot = (gain < -noise) | ((gain <= noise) & (abs(wanted).max() > 1.1 * error))
+        overshot = (gain < -noise) | (
+            (gain <= noise) & (bounced | (abs(wanted).max() > 1.1 * error))
+        )
         damping = jnp.clip(damping * jnp.where(overshot, 4, 1 / 3), precision, 1 / precision)
         return duals, wanted, damping, steps + 1
 

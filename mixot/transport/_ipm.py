@@ -22,7 +22,7 @@ from mixot.transport._ground import Scalar, largest, lengths, take
 from mixot.transport._line import quantile_plan
 from mixot.transport._named_costs import CostLike, as_cost
 from mixot.transport._pairs import Pair, common_dtype, pair_of
-from mixot.transport._status import Code, first_trouble, run
+from mixot.transport._status import Code, TransportStatus, first_trouble, run, unless
 from mixot.transport._wasserstein import on_the_line
 
 # Off the line, each step solves transport among all the members' atoms.
@@ -49,7 +49,7 @@ def hierarchical_ipm(
 
     Args:
         key: Draws all starts but the first, which is the potential between the mean measures.
-        cost: The ground distance, which must be a metric.
+        cost: The ground distance, which must be a finite metric.
         starts: How many searches to run.
     """
     G, H, weights = as_laws(G, H, weights)
@@ -101,7 +101,8 @@ def _ipm(
         return largest(jax.lax.scan(climb, state, STEP_SIZES.astype(dtype))[1])
 
     best = largest(in_chunks(search, starts, size))
-    return best, first_trouble(first, second, third, fourth, means.status)
+    solved = unless(jnp.isfinite(best), TransportStatus.INVALID_COST)
+    return best, first_trouble(first, second, third, fourth, means.status, solved)
 
 
 def _potential_of(means: Pair, cost: Cost) -> tuple[Callable[[Values], Values], int]:

@@ -14,7 +14,7 @@ from mixot.transport._arguments import as_count, as_fields, check_measures
 from mixot.transport._costs import Euclidean, by_coordinate
 from mixot.transport._ground import Scalar, lengths, longest, take
 from mixot.transport._pairs import Pair, compare
-from mixot.transport._status import Code
+from mixot.transport._status import Code, TransportStatus, first_trouble, unless
 
 MAX_MONOMIALS = 200_000
 
@@ -55,7 +55,9 @@ def _moment_distance(pair: Pair, center: PyTree, degree: int | None) -> tuple[Sc
         return matmul(jnp.asarray(monomials), weights)
 
     ours, theirs = map(moments, pair.weights, pair.coordinates())
-    return longest(exponents.sum(1), lengths((ours - theirs)[:, None])), pair.status
+    finite = unless(jnp.isfinite(ours - theirs).all(), TransportStatus.OVERFLOW)
+    distance = longest(exponents.sum(1), lengths((ours - theirs)[:, None]))
+    return distance, first_trouble(pair.status, finite)
 
 
 def _exponents(d: int, degree: int) -> Int[np.ndarray, "monomials d"]:

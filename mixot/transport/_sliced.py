@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +40,7 @@ def sliced_wasserstein(
     count = given = None
     if np.ndim(directions) == 0:
         count = as_count(directions, "directions")
-        if key is None:
+        if not eqx.is_array(key):
             raise ValueError("Random directions need key=. Or pass an array of directions.")
     else:
         given = as_numbers(directions, "directions")

@@ -27,6 +27,7 @@ class TransportStatus(enum.IntEnum):
     MAX_STEPS = 5
     UNEQUAL_ORDERS = 6
     UNSETTLED = 7
+    OVERFLOW = 8
 
 
 _ERRORS = {
@@ -59,6 +60,11 @@ _ERRORS = {
     TransportStatus.UNSETTLED: (
         RuntimeError,
         "The barycentre did not settle{where}. Raise max_steps, or lower k.",
+    ),
+    TransportStatus.OVERFLOW: (
+        ValueError,
+        "Powers of the atoms{where} overflow. Rescale them, or enable jax_enable_x64. For "
+        "moments, pass center= or a lower degree.",
     ),
 }
 

@@ -94,7 +94,7 @@ def _uniform(G: MixingMeasure, H: MixingMeasure, reference: MixingMeasure) -> tu
     ours, theirs = (_cells(side.domain, *side.atoms, side.weights[1] > 0) for side in around)
     a, b = pair.weights
     size = jnp.zeros(reference.k, a.dtype).at[ours].add(a > 0).at[theirs].add(b > 0)
-    length = lengths(Euclidean().displacements(pair.domain, *pair.atoms))
+    length = lengths(Euclidean().displacements(reference.domain or pair.domain, *pair.atoms))
     within = _capped_power(length, jnp.maximum(size[ours] - 1, 1)[:, None])
     within = jnp.minimum(within, jnp.finfo(a.dtype).max ** 0.8)
     solution = solve_one(G.weights, H.weights, jnp.where(ours[:, None] == theirs[None], within, 1))

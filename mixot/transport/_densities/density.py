@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot._arrays import cast, frozen
 from mixot.data import Known
+from mixot.kernels import Kernel
 from mixot.kernels._gaussian import GaussianKernel
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
@@ -111,14 +112,16 @@ def over_densities(
     dtype = common_dtype(p.measure, q.measure)
     p, q, arguments = cast((p, q, arguments), dtype)
 
-    def checked(density: Density, G: MixingMeasure) -> tuple[Density, Code]:
+    def checked(density: Density, kernel: Kernel, G: MixingMeasure) -> tuple[Density, Code]:
         weights, status = normalised(G.weights, dtype)
+        density = eqx.tree_at(lambda side: side.mixture.kernel, density, kernel)
         density = density.with_measure(eqx.tree_at(lambda G: G.weights, G, weights))
         return density, first_trouble(status, atom_status(G))
 
-    def of_measures(G: MixingMeasure, H: MixingMeasure) -> tuple[Estimate, Code]:
-        (ours, first), (theirs, second) = checked(p, G), checked(q, H)
+    def of_members(one: tuple, other: tuple) -> tuple[Estimate, Code]:
+        (ours, first), (theirs, second) = checked(p, *one), checked(q, *other)
         return of(ours, theirs, *arguments, **static), first_trouble(first, second)
 
     shapes = p.measure.batch_shape, q.measure.batch_shape
-    return over_batch(of_measures, shapes)(p.measure, q.measure)
+    members = ((side.mixture.member_kernels(), side.measure) for side in (p, q))
+    return over_batch(of_members, shapes)(*members)
