@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
+from mixot._arrays import is_concrete
+
 KEPT_PROGRAMS = 32
 
 Arguments = ParamSpec("Arguments")
@@ -18,11 +20,15 @@ Result = TypeVar("Result")
 
 
 class _Slot(NamedTuple):
-    """An array argument. Its type tells the transforms apart, which compile separately."""
+    """An array argument. Its kind of tracer tells the transforms apart, which compile separately."""
 
-    kind: type
+    tracer: type | None
     shape: tuple[int, ...]
     dtype: Any
+
+    @staticmethod
+    def of(array: Any) -> "_Slot":
+        return _Slot(None if is_concrete(array) else type(array), array.shape, array.dtype)
 
 
 def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -31,9 +37,7 @@ def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        signature = tuple(
-            _Slot(type(a), a.shape, a.dtype) if eqx.is_array(a) else a for a in leaves
-        )
+        signature = tuple(_Slot.of(a) if eqx.is_array(a) else a for a in leaves)
         return _program(function, tree, signature)([a for a in leaves if eqx.is_array(a)])
 
     return call

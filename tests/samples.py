@@ -5,6 +5,7 @@ Most tests use 129 to 256 rows, which `fit` pads to one length, so they share co
 
 import jax
 import numpy as np
+import pytest
 from oracles import components
 
 import mixot as mx
@@ -33,6 +34,13 @@ MODELS = {
     "binomial": (kernels.Binomial(12), [0.2, 0.7]),
     "exponential": (kernels.Exponential(), [0.2, 3.0]),
 }
+
+
+def quickly(values, *quick):
+    """Parameters of which all but these wait for the slow run, since each compiles afresh."""
+    return [
+        value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values
+    ]
 
 
 def model(name):

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from samples import KEY, assert_close, draw, model, normals
+from samples import KEY, assert_close, draw, model, normals, quickly
 from scipy import stats
 
 import mixot as mx
@@ -47,7 +47,7 @@ def test_an_optimum_on_its_bounds_has_converged(x64):
     assert best - 1e-6 < fit.objective < best + 1e-12
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", quickly(METHODS, "Moments"))
 def test_bounds_mean_the_same_for_every_method(name, x64):
     kernel, truth = model("location")
     x, method = draw(kernel, truth), METHODS[name]
@@ -61,6 +61,7 @@ def test_bounds_mean_the_same_for_every_method(name, x64):
     assert fit.objective == pytest.approx(best.fun, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_a_fixed_covariance_leaves_a_location_mixture(x64):
     location, truth = model("location in the plane")
     x, covariance = draw(location, truth), np.diag([1.0, 0.49])

@@ -132,6 +132,7 @@ def test_a_row_without_weight_has_its_influence():
     assert_close(jax.grad(mean)(np.array([3.0, 1, 2, 0])), (x - 11 / 6) / 6, 1e-9)
 
 
+@pytest.mark.slow
 def test_float32_gradients_agree_with_float64():
     kernel, truth = model("normal")
     x = draw(kernel, truth)

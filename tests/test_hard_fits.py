@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from samples import KEY, assert_close, normals
+from samples import KEY, assert_close, normals, quickly
 from scipy import stats
 
 import mixot as mx
@@ -41,7 +41,7 @@ def test_units_do_not_matter(method, scale, shift, dtype):
     assert moved.log_likelihood == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize("structure", ["full", "tied", "diag"])
+@pytest.mark.parametrize("structure", quickly(["full", "tied", "diag"], "full"))
 def test_a_column_may_be_rescaled_or_moved(structure):
     def fitted(x):
         G = mx.fit(x, kernels.MultivariateNormal(structure), 2, key=KEY).measure
@@ -158,7 +158,7 @@ def test_weights_are_repeated_rows(method):
     assert_close((weighted.measure, weighted.bic), (repeated.measure, repeated.bic), 1e-4)
 
 
-@pytest.mark.parametrize("structure", ["full", "diag"])
+@pytest.mark.parametrize("structure", quickly(["full", "diag"], "full"))
 def test_missing_cells_are_marginalised(structure, x64):
     x, kernel = PLANE.copy(), kernels.MultivariateNormal(structure)
     x[::5, 0], x[1::7, 1] = np.nan, np.nan
@@ -251,7 +251,7 @@ def test_precise_rows_beside_vague_ones_and_an_outlier(dtype):
     assert fit.log_likelihood == pytest.approx(expected, abs=1e-2)
 
 
-@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("columns", quickly([1, 3], 3))
 def test_a_summary_does_not_lose_a_small_far_cluster(columns):
     x = normals(
         *[(n, np.full(columns, mean), 1) for n, mean in [(20_000, 0), (20_000, 3), (30, 40)]]

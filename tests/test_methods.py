@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from samples import KEY, MODELS, assert_close, draw, model, normals
+from samples import KEY, MODELS, assert_close, draw, model, normals, quickly
 from scipy import linalg, special, stats
 
 import mixot as mx
@@ -13,7 +13,9 @@ from mixot import kernels
 SHARED = {"shared": ["variance"], "tied": ["covariance"]}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", quickly(MODELS, "location", "shared", "full", "spherical", "binomial", "exponential")
+)
 def test_mle_maximises_scipys_likelihood(name, x64):
     kernel, truth = model(name)
     x = draw(kernel, truth)
@@ -31,6 +33,7 @@ def test_mle_maximises_scipys_likelihood(name, x64):
     ("name", "known"),
     [("location", "scale"), ("normal", "scale"), ("binomial", "trials")],
 )
+@pytest.mark.slow
 def test_mle_uses_known_values(name, known, x64):
     kernel, truth = model(name)
     known = {known: np.tile([1, 2, 5, 9], 60) / (10 if known == "scale" else 1)}
@@ -41,6 +44,7 @@ def test_mle_uses_known_values(name, known, x64):
     )
 
 
+@pytest.mark.slow
 def test_known_errors_add_to_each_covariance(x64):
     kernel, truth = model("full")
     errors = np.tile([[0.1, 0.8], [0.6, 0.3]], (120, 1))
@@ -58,7 +62,15 @@ def test_known_errors_add_to_each_covariance(x64):
     )
 
 
-@pytest.mark.parametrize("name", ["location", "normal", "poisson", "binomial", "exponential"])
+@pytest.mark.parametrize(
+    "name",
+    quickly(
+        ["location", "normal", "poisson", "binomial", "exponential"],
+        "normal",
+        "poisson",
+        "exponential",
+    ),
+)
 def test_mmd_minimises_the_loss_found_by_quadrature(name, x64):
     kernel, truth = model(name)
     x, method = draw(kernel, truth), mx.MMD(1.5)
@@ -74,7 +86,9 @@ def test_mmd_minimises_the_loss_found_by_quadrature(name, x64):
     oracles.assert_local_minimum(loss, fit.measure, step=1e-3 if name == "exponential" else 1e-4)
 
 
-@pytest.mark.parametrize("name", ["location in the plane", "full", "spherical"])
+@pytest.mark.parametrize(
+    "name", quickly(["location in the plane", "full", "spherical"], "location in the plane")
+)
 def test_mmd_in_the_plane_agrees_with_a_grid(name, x64):
     kernel, truth = model(name)
     x, bandwidth = draw(kernel, truth), np.array([1.5, 2.5])
@@ -93,7 +107,7 @@ def test_mmd_in_the_plane_agrees_with_a_grid(name, x64):
     oracles.assert_local_minimum(loss, fit.measure)
 
 
-@pytest.mark.parametrize("name", ["location", "normal"])
+@pytest.mark.parametrize("name", quickly(["location", "normal"], "normal"))
 @pytest.mark.parametrize("distance", [50, 1e6])
 def test_mmd_ignores_gross_outliers(name, distance):
     kernel, truth = model(name)
@@ -103,7 +117,7 @@ def test_mmd_ignores_gross_outliers(name, distance):
     assert mx.wasserstein(*fits) < 0.35
 
 
-@pytest.mark.parametrize("name", ["location", "poisson", "binomial"])
+@pytest.mark.parametrize("name", quickly(["location", "poisson", "binomial"], "binomial"))
 def test_moments_match_the_classical_unbiased_estimates(name, dtype):
     kernel, truth = model(name)
     x, orders = draw(kernel, truth), np.arange(1, 4)[:, None]

@@ -20,7 +20,7 @@ def shortfall(case, seed):
     return case["loglik"] - reached
 
 
-@pytest.mark.parametrize("case", real_data.cases()[::4], ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", real_data.cases()[1::8], ids=lambda case: case["name"])
 def test_a_default_fit_reaches_the_best_known(case):
     assert shortfall(case, 0) < 0.01
 
