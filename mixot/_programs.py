@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 class _Slot(NamedTuple):
-    """An array argument. Its kind of tracer tells the transforms apart, which compile separately."""
+    """An array argument. Its tracer tells the transforms apart, which compile separately."""
 
     tracer: type | None
     shape: tuple[int, ...]
