@@ -1,4 +1,4 @@
-"""Small array helpers that every floor shares."""
+"""Small array helpers that every layer shares."""
 
 import functools
 from typing import Any, TypeVar

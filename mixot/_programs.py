@@ -1,7 +1,7 @@
 """A `jit` that keeps only its most recent programs.
 
 On a CPU a compiled fit holds about a thousand memory mappings, and Linux allows a process 65,530.
-`jax.jit` keeps every program, so a session with some seventy kinds of fit would crash.
+`jax.jit` keeps every program, so a process with some seventy kinds of fit would crash.
 """
 
 import functools
