@@ -188,7 +188,7 @@ class Variance(Positive):
         return (resolution if self.shape else resolution.max()) ** 2, np.inf
 
     def relative_floor(self, coordinates: Coordinates, location: Coordinates) -> Coordinates:
-        floor = (eps(location) * location) ** 2
+        floor = (4 * eps(location) * location) ** 2
         return floor if self.shape else floor.max(keepdims=True)
 
 

@@ -49,7 +49,9 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
     # A shared scale, or one that the user has bounded, cannot collapse onto one atom's rows.
     collapsible = layout.table(jnp.isfinite(space.floor)) & layout.is_own
     variances = collapsible & layout.table(layout.marked("is_variance"))
-    at_floor = (collapsible & layout.table(space.at_floor(parameters))).any(0)
+    # Rounding can stall a collapse just short of the floor.
+    at_floor = variances & (table < 10 * layout.table(space.lower_at(parameters)))
+    at_floor = (at_floor | (collapsible & layout.table(space.at_floor(parameters)))).any(0)
     narrow = (variances & (table < _NARROW * matmul(table, weights)[:, None])).any(0)
 
     handful = max(5, 2 * (d + 1))
