@@ -2,6 +2,7 @@
 
 from mixot import domains, kernels, rkhs, transport
 from mixot._fit import fit
+from mixot._npmle import NonparametricFit, npmle
 from mixot._replicate import replicate
 from mixot.measure import MixingMeasure
 from mixot.methods import MLE, MMD, Method, Moments
@@ -19,10 +20,12 @@ __all__ = [
     "MixingMeasure",
     "Mixture",
     "Moments",
+    "NonparametricFit",
     "Status",
     "domains",
     "fit",
     "kernels",
+    "npmle",
     "replicate",
     "rkhs",
     "transport",

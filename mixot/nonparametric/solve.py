@@ -1,0 +1,113 @@
+"""From checked rows to the NPMLE, rounded to the caller's dtype, with its gap."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from mixot.data import Rows
+from mixot.domains import Atom
+from mixot.kernels import Kernel
+from mixot.nonparametric.ascent import Ascent, Estimate, TooManyAtoms, maximise
+from mixot.nonparametric.likelihood import Likelihood
+from mixot.nonparametric.summary import distinct, summarise
+from mixot.status import Status
+
+# D is a sum of rounded terms, and cannot be shown to lie closer to one than this.
+_RESOLUTION = 2e-12
+# An ascent that ran out of progress has converged if it came within this many tolerances.
+_LENIENCE = 10
+
+
+class Solution(NamedTuple):
+    weights: Float[np.ndarray, " m"]
+    atoms: Atom
+    log_likelihood: Any
+    gap: Any
+    n: Any
+    status: Any
+    steps: Any
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Evaluate at once and in float64, whatever transform or dtype the caller is under."""
+    with jax.core.eval_context(), jax.enable_x64(True), np.errstate(all="ignore"):  # pyright: ignore
+        yield
+
+
+@in_float64()
+def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: Any) -> Solution:
+    """The estimate for NumPy rows whose weights are frequencies."""
+    kernel, rows = jax.tree.map(_widened, (kernel, rows))
+    n = rows.weights.sum()
+    if not rows.weights.all():
+        rows = rows.take(np.flatnonzero(rows.weights), rows.weights[rows.weights > 0])  # pyright: ignore
+    # Weights that were scaled down, to sum to one say, still stand for a row each.
+    relative = max(tolerance / max(n, rows.size), _RESOLUTION)
+    rows, total = _informative(kernel, distinct(rows) if kernel.discrete else rows)
+    shift = np.zeros(rows.x.shape[1:])
+    if kernel.symmetry in ("affine", "isotropic"):
+        shift = np.median(rows.x[:: 1 + rows.size // 1000], axis=0)
+    unit = np.ones_like(shift)
+    likelihood = Likelihood(kernel, Rows(rows.x - shift, rows.weights / total, rows.known))
+    del rows
+    if not (np.isfinite(likelihood.peaks)).all():
+        row = likelihood.rows.x[np.argmin(np.isfinite(likelihood.peaks))] + shift
+        raise ValueError(
+            f"The density of the row {row} has no bound under {type(kernel).__name__}, so there "
+            "is no NPMLE. Drop such rows, or use fit with a given k."
+        )
+
+    (points, weights, log_density), ceiling, steps = _ascend(likelihood, relative, max_atoms)
+    if len(weights) > max_atoms:
+        raise TooManyAtoms
+    order = np.lexsort(points.T[::-1])
+    atoms = kernel.transform(likelihood.atoms(points[order]), -shift, unit)
+    weights, atoms = jax.tree.map(lambda a: np.asarray(a, dtype), (weights[order], atoms))
+
+    # The bound on the optimum stands, so the gap grows only by what rounding loses.
+    points = likelihood.points(kernel.transform(jax.tree.map(_widened, atoms), shift, unit))
+    rounded = Estimate.at(likelihood, points, weights.astype(float)).log_density
+    lost = total * (likelihood.weights @ (log_density - rounded))
+    if dtype == np.float32 and not lost <= max(5 * tolerance, 5e-7 * total):
+        raise ValueError(
+            f"Rounding the atoms to float32 would lose {lost:.3g} of the log-likelihood. Call "
+            'jax.config.update("jax_enable_x64", True) first, or subtract an offset.'
+        )
+    gap = max(total * np.log(ceiling) + lost, 0.0)
+    status = Status.CONVERGED if ceiling <= 1 + _LENIENCE * relative else Status.STALLED
+    return Solution(weights, atoms, total * (likelihood.weights @ rounded), gap, n, status, steps)
+
+
+def _widened(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray | np.generic | jax.Array):
+        return leaf
+    return np.asarray(leaf, float if leaf.dtype.kind == "f" else None)
+
+
+def _informative(kernel: Kernel, rows: Rows) -> tuple[Rows, float]:
+    """Without the rows of no trials, which have probability one under every atom."""
+    if "trials" in rows.known and (tried := rows.known["trials"].reshape(rows.size, -1)[:, 0]).any():
+        rows = rows.take(np.flatnonzero(tried), rows.weights[tried > 0])  # pyright: ignore
+    return rows, float(rows.weights.sum())
+
+
+def _ascend(likelihood: Likelihood, tolerance: float, max_atoms: int, final: bool = True) -> Ascent:
+    """Solve a summary of the rows first, and start from its estimate."""
+    summary = summarise(likelihood)
+    if summary is None:
+        return maximise(likelihood, None, tolerance, max_atoms, final)
+    smoothness = likelihood.smoothness
+    faithful = smoothness is not None and not summary.known and not smoothness.kinked
+    rough = tolerance / 4 if faithful else max(tolerance, 0.1 / summary.size)
+    start, _, steps = _ascend(Likelihood(likelihood.kernel, summary), rough, max_atoms, False)
+    if smoothness is not None and smoothness.kinked:
+        modes = np.sort(likelihood.modes, axis=0)
+        after = np.searchsorted(modes[:-1, 0], start.points[:, 0])
+        start = start._replace(points=modes[after])
+    ascent = maximise(likelihood, start, tolerance, max_atoms, final)
+    return ascent._replace(steps=steps + ascent.steps)
