@@ -1,9 +1,11 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
-from mixot import domains, kernels, rkhs, transport
+from mixot import domains, kernels, order, rkhs, transport
+from mixot._empirical_bayes import Posteriors, empirical_bayes
 from mixot._fit import fit
 from mixot._npmle import NonparametricFit, npmle
 from mixot._replicate import replicate
+from mixot._select_order import select_order
 from mixot.measure import MixingMeasure
 from mixot.methods import MLE, MMD, Method, Moments
 from mixot.mixture import Mixture
@@ -21,13 +23,17 @@ __all__ = [
     "Mixture",
     "Moments",
     "NonparametricFit",
+    "Posteriors",
     "Status",
     "domains",
+    "empirical_bayes",
     "fit",
     "kernels",
     "npmle",
+    "order",
     "replicate",
     "rkhs",
+    "select_order",
     "transport",
     "wasserstein",
 ]

@@ -1,0 +1,176 @@
+"""`select_order`: check the arguments, then let a criterion choose."""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from typing import Any, overload
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from mixot._arrays import as_numbers, is_concrete
+from mixot._fit import _in_canonical_order, _positive_integer, fit
+from mixot._intake import compact, read_rows, read_truncation
+from mixot.kernels import Kernel
+from mixot.methods import Method
+from mixot.order import BIC, Comparison, Criterion, Path, Selection
+from mixot.order._base import Choice
+from mixot.order._task import Task, pick, with_measure
+from mixot.status import ConvergenceWarning, Status
+
+# A simulated data set stops growing here: a statistic's null law has long since settled.
+_MOST_SIMULATED = 2**16
+_OWN_ARGUMENTS = {"x", "kernel", "k", "key", "method", "weights", "known", "live", "init"}
+
+
+@overload
+def select_order(x: Any, kernel: Kernel, max_k: int, **options: Any) -> Selection: ...
+@overload
+def select_order(x: Any, kernel: Sequence[Kernel], max_k: int, **options: Any) -> Comparison: ...
+def select_order(  # pyright: ignore[reportInconsistentOverload]
+    x: ArrayLike,
+    kernel: Kernel | Sequence[Kernel],
+    max_k: int,
+    *,
+    key: PRNGKeyArray,
+    criterion: Criterion = BIC(),  # noqa: B008
+    method: Method | None = None,
+    weights: ArrayLike | None = None,
+    known: Any = None,
+    exhaustive: bool = False,
+    **options: Any,
+) -> Selection | Comparison:
+    """Choose the number of atoms, from 1 to `max_k`, and fit it.
+
+    It works under `jit` and `vmap`, where the measure has `max_k` slots, the unused ones have zero
+    weight, and invalid input gives k = 0. The result has no derivatives.
+
+    Args:
+        x: The data, as for `fit`.
+        kernel: The family of the components, or a list of families to choose among.
+        max_k: The highest order to consider.
+        key: Seeds the starts, and the draws or folds of a criterion.
+        criterion: One of those in `mixot.order`.
+        method: The loss that each fit minimises: `MLE()`, or `MMD()` for `order.Threshold`.
+        weights: The frequency of each row.
+        known: Known values by row.
+        exhaustive: Give every order the whole search of `fit`, not only those that could win.
+        options: Passed to `fit`, such as `truncation=`, `bounds=` or `min_weight=`.
+    """
+    if not isinstance(criterion, Criterion):
+        raise TypeError(f"criterion must be an instance such as order.BIC(), not {criterion!r}.")
+    if not eqx.is_array(key):
+        raise TypeError("select_order needs key=jax.random.key(0) to seed its starts.")
+    if unknown := set(options) - (set(inspect.signature(fit).parameters) - _OWN_ARGUMENTS):
+        raise TypeError(f"select_order takes no {min(unknown)}=.")
+    max_k = _positive_integer(max_k, "max_k")
+    method = type(criterion).default_method() if method is None else method
+    options = {name: value for name, value in options.items() if value is not None}
+
+    def select(kernel: Kernel) -> Selection:
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"kernel must be an instance such as kernels.Normal(), not {kernel!r}.")
+        if not isinstance(method, Method):
+            raise TypeError(f"method must be an instance such as MLE(), not {method!r}.")
+        given = Task(x, weights, known, kernel, method, options, max_k, np.bool_(exhaustive), 0)  # pyright: ignore
+        return _select(given, criterion, key)
+
+    if not isinstance(kernel, list | tuple):
+        return select(kernel)  # pyright: ignore[reportArgumentType]
+    if not kernel or not criterion.compares_kernels:
+        raise ValueError(
+            "To choose among kernels, give at least one, and a criterion whose values they share, "
+            "such as BIC, ICL or CrossValidation."
+        )
+    selections = tuple(map(select, kernel))
+    xp: Any = np if is_concrete(selections) else jnp
+    scores = xp.stack([xp.asarray(s.path.criterion)[xp.asarray(s.k) - 1] for s in selections])
+    index = xp.argmin(xp.where(scores == scores, scores, np.inf)).astype(np.int32)
+    return Comparison(jax.device_put(index), selections)
+
+
+def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
+    task, plain = _prepared(given, criterion.simulates)
+    criterion.validate(task)
+    choice = criterion.run(task, key) if plain else criterion.choose(task, key)
+    selection = _selection(choice)
+    if not is_concrete(selection):
+        return selection
+    k, status = int(selection.k), Status(int(selection.fit.status))
+    if k == 0:
+        # Outside the compiled program the same arguments raise, with their cause.
+        data = {"method": given.method, "weights": given.weights, "known": given.known}
+        fit(given.x, given.kernel, given.max_k, key=key, **data, **given.options)
+        raise ValueError(f"select_order met {status.message}.")
+    if status > Status.SPURIOUS:
+        warnings.warn(f"The fit of order {k} {status.message}.", ConvergenceWarning, stacklevel=4)
+    trimmed = jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[:k]), selection.measure)
+    return Selection(selection.k, with_measure(selection.fit, trimmed), selection.path)
+
+
+def _prepared(given: Task, simulates: bool) -> tuple[Task, bool]:
+    """The task on arrays of a few lengths, and whether a compiled program can take them.
+
+    `fit` reads missing cells only from concrete data, so those stay constants of the program.
+    """
+    window = given.options.get("truncation")
+    window = None if window is None else read_truncation(window)[0]
+    rows, _ = read_rows(given.x, given.kernel, given.weights, given.known, window)
+    plain = set(rows.known) == set(given.known or {})
+    if not plain and simulates:
+        raise NotImplementedError(
+            "This criterion simulates data like yours, and cannot tell how cells go missing or "
+            "rows are censored. Use BIC or CrossValidation."
+        )
+    length = rows.size
+    if is_concrete(rows.weights):
+        n = float(rows.weights.sum(dtype=float))
+        if n < 1.001 and np.count_nonzero(rows.weights) > 1:
+            raise ValueError(
+                f"weights are frequencies, and these add up to {n:.3g} observations, from which no "
+                "order can be chosen. Multiply them by the size of the sample."
+            )
+        length = min(round(n), max(rows.size, _MOST_SIMULATED))
+    if plain and is_concrete(rows):
+        rows = compact(rows, given.kernel)
+        x, weights, known = rows.x, rows.weights, rows.known
+        length = rows.size if length <= rows.size else 1 << (length - 1).bit_length()
+    else:
+        x, known = as_numbers(given.x, "x"), dict(given.known or {})
+        known = {name: as_numbers(value, name) for name, value in known.items()}
+        weights = rows.weights
+        if not is_concrete(rows):
+            # Traced rows go as they came, so that `fit` sees what is wrong with them.
+            known = {name: jnp.broadcast_to(v, rows.x.shape) if not v.ndim else v for name, v in known.items()}
+    options = {name: _traceable(value) for name, value in given.options.items()}
+    task = given.replace(x=x, weights=weights, known=known, options=options)
+    task = task.replace(length=length if simulates else 0)
+    return (task if is_concrete(task) else _without_derivatives(task)), plain
+
+
+def _traceable(option: Any) -> Any:
+    """Floats as arrays, so that new values need no compilation."""
+    return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, float) else a, option)
+
+
+def _without_derivatives(task: Task) -> Task:
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(
+            "select_order has no derivatives. Stop the gradient of its input, then differentiate "
+            "fit(x, kernel, max_k, init=measure, live=measure.weights > 0)."
+        )
+
+    barrier = jax.custom_jvp(lambda value: value)
+    barrier.defjvp(refuse)
+    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else barrier(leaf), task)
+
+
+@eqx.filter_jit
+def _selection(choice: Choice) -> Selection:
+    fits = with_measure(choice.fits, jax.vmap(_in_canonical_order)(choice.fits.measure))
+    valid = fits.status[0] < Status.INVALID_DATA
+    path = Path(fits, jnp.where(valid, choice.criterion, jnp.nan), choice.searched)
+    return Selection(jnp.where(valid, choice.k, 0), pick(fits, choice.k - 1), path)

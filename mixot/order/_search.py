@@ -1,0 +1,208 @@
+"""A fit of every order, with the effort spent where the choice is made.
+
+Each order is first scouted: a few starts that add an atom to the order below. The leader is then
+challenged from both sides, and it and its close rivals get the whole search of `fit`. That search
+costs most where there are too many atoms, which is where it matters least.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from mixot._arrays import eps, matmul, select
+from mixot.measure import MixingMeasure, assemble
+from mixot.order._task import Task, pick
+from mixot.result import Fit
+from mixot.status import Status
+
+# The order that leads, and the orders that must be searched before it can be declared.
+Referee = Callable[[Fit, Float[Array, " max_k"]], tuple[Int[Array, ""], Bool[Array, " max_k"]]]
+
+# The given start, one that moves the spare atom to badly fitted rows, and one that splits an atom.
+_SCOUT_STARTS = 3
+# The log-likelihood that a scout may leave ungained, near the leader and well past it.
+_NEAR_SLACK, _FAR_SLACK = 0.02, 0.3
+# The kinds of fit, in their order of priority.
+_GROW, _PRUNE, _SEARCH, _POLISH = range(4)
+_HANDFUL = 5
+
+
+class Explored(NamedTuple):
+    """The best fit with at most each number of atoms, its score, and if it was searched in full."""
+
+    fits: Fit
+    scores: Float[Array, " max_k"]
+    searched: Bool[Array, " max_k"]
+
+
+def scout(
+    task: Task, k: ArrayLike, start: MixingMeasure, key: PRNGKeyArray, slack: ArrayLike
+) -> Fit:
+    """A short search from `start`, which may stop about `slack` short in log-likelihood."""
+    tolerance = task.options.get("tolerance")
+    if tolerance is None:
+        tolerance = task.method.tolerances[0 if task.weights.dtype == jnp.float32 else 1]
+    if task.method.is_likelihood:
+        tolerance = jnp.maximum(tolerance, jnp.sqrt(2 * slack / task.n))
+    return task.fit(k, key=key, init=start, starts=_SCOUT_STARTS, tolerance=tolerance)
+
+
+def resized(measure: MixingMeasure, k: ArrayLike, in_place: bool = False) -> MixingMeasure:
+    """A start in the first k slots: the heaviest atoms, and empty copies if there are too few.
+
+    Args:
+        in_place: Whether the slots have constraints of their own, so that atoms cannot move.
+    """
+    slots, weights = jnp.arange(measure.k), measure.weights
+    order = slots if in_place else jnp.argsort(-weights)
+    weights = jnp.where(slots < k, weights[order], 0)
+    order = jnp.where(weights > 0, order, jnp.argmax(measure.weights))
+    weights = weights + (weights.sum() == 0) * (slots == 0)
+    return assemble(weights / weights.sum(), pick(measure.atoms, order), measure.domain)
+
+
+def is_proper(task: Task, fitted: Fit) -> Bool[Array, ""]:
+    """Whether a likelihood can be believed: no atom is a needle on a few rows or on a tie.
+
+    A scale at its floor is real only for a block of rows far from all the others.
+    """
+    sound = jnp.isfinite(fitted.objective) & (fitted.status != Status.SPURIOUS)
+    parts = fitted.measure.domain.parts if fitted.measure.domain else ()
+    if not (task.method.is_likelihood and any(part.is_scale.any() for part in parts)):
+        return sound
+
+    def floor_is_real() -> Bool[Array, ""]:
+        rows, measure = task.rows, fitted.measure
+        logs = task.kernel.log_densities(measure.atoms, rows.x, rows.known)
+        logs += jnp.log(measure.weights)[:, None]
+        # The densest row lies on the collapsed atom, and the next best atom must be far from it.
+        best, second = jax.lax.top_k(jnp.pad(logs.T, ((0, 0), (0, 1)), constant_values=-jnp.inf), 2)[0].T
+        row = jnp.argmax(jnp.where(rows.weights > 0, best, -jnp.inf))
+        owner = jnp.argmax(logs, 0)
+        rest = rows.weights * (owner != owner[row])
+        usual = matmul(rest, jnp.where(rest > 0, best, 0)) / rest.sum()
+        remote = second[row] < usual - rows.columns * (jnp.log1p(task.n) + 3)
+        counts = measure.weights * task.n
+        enough = ((counts > _HANDFUL - 0.5) | (counts < 1e-3)).all()
+        return (remote & enough) | (measure.order == 1)
+
+    return sound & jax.lax.cond(fitted.status == Status.AT_FLOOR, floor_is_real, lambda: True)
+
+
+class _State(NamedTuple):
+    """
+    Attributes:
+        due: The fits still to make, by kind and order.
+        news: The orders that have improved since their neighbours last started from them.
+    """
+
+    fits: Fit
+    proper: Bool[Array, " max_k"]
+    scores: Float[Array, " max_k"]
+    due: Bool[Array, "4 max_k"]
+    searched: Bool[Array, " max_k"]
+    news: Bool[Array, " max_k"]
+    leader: Int[Array, ""]
+    turn: Int[Array, ""]
+
+
+def explore(
+    task: Task,
+    key: PRNGKeyArray,
+    referee: Referee,
+    score: Callable[[Fit], Array] = lambda fitted: fitted.objective,
+    thorough: bool = True,
+) -> Explored:
+    """Fit the orders until the referee has no doubts.
+
+    Args:
+        score: What the referee needs to know of a fit, apart from its count of parameters.
+        thorough: If false, each order is scouted once and no more.
+    """
+    slots, in_place = jnp.arange(task.max_k), _has_own_constraints(task)
+    blank = jax.eval_shape(lambda: task.fit(1, key=key))
+    blank = jax.tree.map(lambda a: jnp.zeros((task.max_k, *a.shape), a.dtype), blank)
+    first = _first_start(task, pick(blank, 0).measure)
+
+    def attempt(state: _State) -> _State:
+        kind, index = jnp.divmod(jnp.argmax(state.due).astype(jnp.int32), task.max_k)
+        own, held = jax.random.fold_in(key, state.turn), pick(state.fits, index)
+
+        def from_neighbour() -> Fit:
+            source = index + jnp.array([-1, 1, 0, 0])[kind]
+            start = resized(pick(_nested(state).fits.measure, source), index + 1, in_place)
+            slack = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK) * (kind != _POLISH)
+            return scout(task, index + 1, select(state.turn == 0, first, start), own, slack)
+
+        found = from_neighbour() if not thorough else jax.lax.cond(
+            kind == _SEARCH, lambda: task.fit(index + 1, key=own), from_neighbour
+        )
+        # With one atom there is nothing else to prefer, and a failure must show.
+        proper = is_proper(task, found) | (index == 0)
+        gain = jnp.where(state.proper[index], held.objective - found.objective, jnp.inf)
+        rounding = 20 * eps(gain) * (1 + abs(found.objective)) * task.method.is_likelihood
+        adopted = jnp.where(proper, ~(gain < -rounding), ~state.proper[index])
+        adopted |= proper & (kind == _POLISH)
+        here = (slots == index) & adopted
+        state = state._replace(
+            fits=jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, select(adopted, found, held)),
+            proper=jnp.where(here, proper, state.proper),
+            scores=jnp.where(here, score(found), state.scores),
+            searched=state.searched | ((slots == index) & (kind == _SEARCH)),
+            news=state.news | (here & proper & (gain * task.n > 1)),
+            turn=state.turn + 1,
+        )
+        due = state.due.at[kind, index].set(False)
+        due = due.at[_POLISH, index].set(due[_POLISH, index] | ((kind == _SEARCH) & ~adopted))
+        order, doubts = referee(*_nested(state)[:2])
+        state = state._replace(due=due, leader=order - 1)
+        return _plan(state, doubts | task.exhaustive) if thorough else state
+
+    nowhere, zero = jnp.zeros(task.max_k, bool), jnp.zeros((), jnp.int32)
+    due = jnp.zeros((4, task.max_k), bool).at[_GROW].set(True)
+    scores = jnp.zeros_like(blank.objective)
+    start = _State(blank, nowhere, scores, due, nowhere, nowhere, zero, zero)
+    return _nested(jax.lax.while_loop(lambda state: state.due.any(), attempt, start))
+
+
+def _plan(state: _State, doubts: Bool[Array, " max_k"]) -> _State:
+    """What to do next, once all that was due is done."""
+    slots, idle = jnp.arange(len(doubts)), ~state.due.any()
+    challenged = idle & state.news[state.leader] & (len(doubts) > 1)
+    beside = abs(slots - state.leader) == 1
+    # Beside the leader, a scout that found only needles has shown nothing.
+    doubts = (doubts | (slots == state.leader) | (beside & ~state.proper)) & ~state.searched
+    due = state.due.at[_GROW].max(challenged & (slots == state.leader + 1))
+    due = due.at[_PRUNE].max(challenged & (slots == state.leader - 1) & (slots > 0))
+    following = jnp.argmax(doubts * (1 + (slots == state.leader)))
+    due = due.at[_SEARCH].max(~due.any() & doubts & (slots == following))
+    return state._replace(due=due, news=state.news & ~(challenged & (slots == state.leader)))
+
+
+def _nested(state: _State) -> Explored:
+    """Each order falls back on a lower one whose fit is better, or proper where its own is not."""
+    slots = jnp.arange(len(state.proper))
+    losses = jnp.where(state.proper, state.fits.objective, jnp.inf)
+    record = state.proper & (losses <= jax.lax.cummin(losses))
+    # An order that was searched has converged, and keeps its fit against a scout's rounding.
+    source = jax.lax.cummax(jnp.where(record, slots, 0))
+    counts = jax.lax.cummax(state.fits.parameter_count)
+    fits = eqx.tree_at(lambda f: f.parameter_count, pick(state.fits, source), counts)
+    return Explored(fits, state.scores[source], state.searched)
+
+
+def _first_start(task: Task, blank: MixingMeasure) -> MixingMeasure:
+    """Any valid measure. The scout's later starts come from the rows."""
+    domain = blank.domain
+    assert domain is not None
+    atom = domain.map(lambda part, a: part.decode(part.confine(jnp.zeros(part.size, a.dtype))), blank.atoms)
+    atoms = jax.tree.map(lambda a, b: jnp.broadcast_to(a, b.shape), atom, blank.atoms)
+    return assemble(blank.weights.at[0].set(1), atoms, domain)
+
+
+def _has_own_constraints(task: Task) -> bool:
+    return any(task.options.get(name) is not None for name in ("fixed", "bounds"))

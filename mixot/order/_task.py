@@ -1,0 +1,102 @@
+"""The data and the model whose order is to be chosen."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from mixot._arrays import cast, weighted_quantile_rows
+from mixot._fit import fit
+from mixot._intake import read_rows
+from mixot.data import Rows
+from mixot.kernels import Kernel
+from mixot.measure import MixingMeasure
+from mixot.methods import Method
+from mixot.mixture import Mixture
+from mixot.result import Fit
+
+
+class Task(eqx.Module):
+    """The arguments of `fit`, but for the order. Every fit has `max_k` slots.
+
+    Attributes:
+        options: Those that `select_order` passes on.
+        exhaustive: Whether every order gets the whole search.
+        length: How many rows a simulated data set may have.
+    """
+
+    x: Any
+    weights: Float[Array, " n"]
+    known: dict[str, Any]
+    kernel: Kernel
+    method: Method
+    options: dict[str, Any]
+    max_k: int = eqx.field(static=True)
+    exhaustive: Bool[ArrayLike, ""]
+    length: int = eqx.field(static=True)
+
+    @property
+    def n(self) -> Float[Array, ""]:
+        return jnp.sum(self.weights)
+
+    @property
+    def orders(self) -> Array:
+        return jnp.arange(1, self.max_k + 1, dtype=jnp.int32)
+
+    @property
+    def rows(self) -> Rows:
+        """The rows, with weights that sum to one."""
+        rows, _ = read_rows(self.x, self.kernel, self.weights, self.known)
+        return cast(rows, self.weights.dtype).normalised()
+
+    def replace(self, **changes: Any) -> "Task":
+        return dataclasses.replace(self, **changes)
+
+    def fit(self, k: ArrayLike, **search: Any) -> Fit:
+        """A fit that uses the first k slots. k may be traced."""
+        data = {"weights": self.weights, "known": self.known, "live": self.orders <= k}
+        options = self.options | search
+        return fit(self.x, self.kernel, self.max_k, method=self.method, **data, **options)
+
+    def loss(self, fitted: Fit) -> Float[Array, ""]:
+        """The method's loss on these rows, per unit of weight."""
+        options = {name: self.options[name] for name in {"truncation"} & set(self.options)}
+        data = {"weights": self.weights, "known": self.known}
+        return self.method.loss(self.kernel, fitted.measure, self.x, **data, **options)
+
+    def simulated(self, mixture: Mixture, key: PRNGKeyArray, length: int, n: ArrayLike) -> "Task":
+        """The task on n draws from a mixture, padded to `length`, with known values like these."""
+        dtype, place = self.weights.dtype, jnp.arange(length)
+        n = jnp.clip(jnp.round(n), 1, length)
+        known = {}
+        if self.known:
+            index = weighted_quantile_rows(self.weights, ((place + 0.5) / n).astype(dtype))
+            known = {name: jnp.asarray(value)[index] for name, value in self.known.items()}
+        if self.options.get("truncation") is None:
+            x = mixture.sample(key, length, known=known)
+        else:
+            x = _sample_between(mixture, key, length, known, *self.options["truncation"])
+        return self.replace(x=x, weights=(place < n).astype(dtype), known=known)
+
+
+def _sample_between(
+    mixture: Mixture, key: PRNGKeyArray, length: int, known: dict, lower: Any, upper: Any
+) -> Array:
+    dtype = mixture.measure.weights.dtype
+    lower, upper = -jnp.inf if lower is None else lower, jnp.inf if upper is None else upper
+    before = jnp.ceil(lower) - 1 if mixture.kernel.discrete else lower
+    low, high = (mixture.cdf(jnp.full(length, end, dtype), known=known) for end in (before, upper))
+    levels = low + (high - low) * jax.random.uniform(key, (length,), dtype, 1e-6, 1 - 1e-6)
+    return jnp.clip(mixture.quantile(levels, known=known), lower, upper).astype(dtype)
+
+
+def pick(batch: Any, index: ArrayLike) -> Any:
+    """A member of a batch, by an index that may be traced."""
+    return jax.tree.map(lambda leaf: leaf[index], batch)
+
+
+def with_measure(fitted: Fit, measure: MixingMeasure) -> Fit:
+    return eqx.tree_at(lambda f: f.mixture.measure, fitted, measure)
