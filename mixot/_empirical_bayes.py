@@ -10,8 +10,8 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mixot._arrays import as_numbers, cast, eps, matmul
-from mixot._intake import read_known
+from mixot._arrays import as_numbers, cast, eps, matmul, replaced
+from mixot._known import read_known
 from mixot.kernels import MultivariateNormal, Normal
 from mixot.mixture import Mixture
 from mixot.result import Fit
@@ -75,19 +75,17 @@ def empirical_bayes(
         of: `"atom"` is the parameter θ that produced a row. `"signal"` is the row without its known
             error, for `Normal` and `MultivariateNormal`, whose atoms are themselves laws of it.
     """
-    mixture = prior if isinstance(prior, Mixture) else getattr(prior, "fit", prior)
-    mixture = getattr(mixture, "mixture", mixture)
+    mixture = prior.mixture if isinstance(prior, Fit) else prior
     if not isinstance(mixture, Mixture):
         raise TypeError(f"prior must be a Fit or a Mixture, not {type(prior).__name__}.")
     if mixture.measure.batch_shape:
         raise ValueError("empirical_bayes takes one fit. For a batch, use jax.vmap or fit[i].")
     if of not in ("atom", "signal"):
         raise ValueError(f'of must be "atom" or "signal", not {of!r}.')
+    if mixture.background is not None:
+        # A background has no parameter, so the posterior is given that a row is not from it.
+        mixture = replaced(mixture, background=None, background_weight=None)
     shares = mixture.responsibilities(x, known=known)
-    if shares.shape[-1] > mixture.measure.k:
-        # A background has no parameter, so this is the posterior given that a row is not from it.
-        shares = shares[..., : mixture.measure.k]
-        shares = shares / shares.sum(-1, keepdims=True)
     if of == "atom":
         return Posteriors(shares, mixture.measure.atoms, None)
     if not isinstance(mixture.kernel, Normal | MultivariateNormal) or "scale" not in (known or {}):

@@ -1,6 +1,7 @@
 """`npmle`: check the arguments, then solve on the host."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -12,11 +13,12 @@ from jaxtyping import Array, ArrayLike, Float
 from mixot._arrays import as_numbers, is_concrete
 from mixot._fit import _positive_integer
 from mixot._intake import read_rows
-from mixot.data import OBSERVED, Rows
-from mixot.kernels import Kernel
+from mixot.data import Intervals, Known, Rows
+from mixot.kernels import Kernel, NormalLocation
 from mixot.measure import assemble
 from mixot.mixture import Mixture
 from mixot.nonparametric.ascent import TooManyAtoms
+from mixot.nonparametric.correlated import COVARIANCE, CorrelatedMixture, CorrelatedNormal
 from mixot.nonparametric.solve import Solution, in_float64, solve
 from mixot.result import Fit
 from mixot.status import ConvergenceWarning, Status
@@ -44,7 +46,7 @@ class NonparametricFit(Fit):
 
 
 def npmle(
-    x: ArrayLike,
+    x: ArrayLike | Intervals,
     kernel: Kernel,
     *,
     weights: ArrayLike | None = None,
@@ -58,10 +60,11 @@ def npmle(
     the result's `status`. It has no derivatives.
 
     Args:
-        x: The data, `(n,)` or `(n, d)`. The result has its dtype.
+        x: The data, `(n,)`, `(n, d)` or `Intervals`. The result has its dtype.
         kernel: A family whose likelihood is bounded, such as `NormalLocation` or `Poisson`.
         weights: The frequency of each row.
-        known: Known values by row: `{"scale": errors}` or `{"trials": counts}`.
+        known: Known values by row: `{"scale": errors}`, `{"trials": counts}`, or for
+            `NormalLocation` in several columns `{"covariance": matrices}`.
         tolerance: The gap, in total log-likelihood, at which to stop.
         max_atoms: The most atoms to allow: by default 4096, or 128 under a transform.
     """
@@ -72,25 +75,28 @@ def npmle(
     concrete = is_concrete(x, kernel, weights, known)
     if max_atoms is None:
         max_atoms = _MAX_ATOMS if concrete else _TRACED_ATOMS
-    max_atoms, x = _positive_integer(max_atoms, "max_atoms"), as_numbers(x, "x")
-    dtype = jax.dtypes.canonicalize_dtype(np.asarray(x).dtype if is_concrete(x) else x.dtype)
+    max_atoms = _positive_integer(max_atoms, "max_atoms")
+    x = x if isinstance(x, Intervals) else as_numbers(x, "x")
+    dtype = jax.dtypes.canonicalize_dtype(jax.tree.leaves(x)[0].dtype)
+    if isinstance(known, Mapping) and COVARIANCE in known:
+        kernel, known = _with_covariances(x, kernel, known)
     if concrete:
         # The rows keep all their digits, so that the gap is that of the data as given.
         with in_float64():
-            rows, _ = read_rows(x.astype(float, copy=False), kernel, weights, known)
-        _require_bounded(kernel, rows)
+            x = jax.tree.map(lambda cells: cells.astype(float, copy=False), x)
+            kernel, rows, _ = _read(x, kernel, weights, known)
         solution = _solve_now(kernel, rows, float(tolerance), max_atoms, dtype)
     else:
-        rows, valid = read_rows(x, kernel, weights, known)
-        _require_bounded(kernel, rows)
+        kernel, rows, valid = _read(x, kernel, weights, known)
         solution = _solve_later(kernel, rows, valid, float(tolerance), max_atoms)
 
     domain = kernel.domain(rows.x.shape[1:])
     order = (solution.weights > 0).sum()
-    size = sum(part.size for part in domain.parts)
+    size = sum(part.size - len(part.simplices) for part in domain.parts)
     measure = assemble(*jax.tree.map(jnp.asarray, (solution.weights, solution.atoms)), domain)
+    mixture = CorrelatedMixture if isinstance(kernel, CorrelatedNormal) else Mixture
     return NonparametricFit(
-        mixture=Mixture(kernel, measure, tuple(sorted(set(rows.known) - {OBSERVED}))),
+        mixture=mixture(kernel, measure, tuple(sorted(set(rows.known) & set(kernel.known_names)))),
         status=_scalar(solution.status, np.int32),
         objective=_scalar(-solution.log_likelihood / solution.n, dtype),
         log_likelihood=_scalar(solution.log_likelihood, dtype),
@@ -107,9 +113,29 @@ def _scalar(value: Any, dtype: Any) -> Array:
     return jax.device_put(np.asarray(value, dtype)) if is_concrete(value) else value.astype(dtype)
 
 
+def _with_covariances(x: Any, kernel: Kernel, known: Any) -> tuple[Kernel, Known]:
+    if not isinstance(kernel, NormalLocation) or np.ndim(x) != 2 or x.shape[1] < 2:
+        raise ValueError(
+            'known["covariance"] is for NormalLocation on two or more columns. For one column, '
+            'pass known={"scale": errors}.'
+        )
+    correlated = CorrelatedNormal(x.shape[1])
+    return correlated, correlated.read_covariances(known, x.shape[:1])
+
+
+def _read(x: Any, kernel: Kernel, weights: Any, known: Any) -> tuple[Kernel, Rows, Any]:
+    """The kernel at the data's size, the rows, and whether traced ones are valid."""
+    rows, valid = read_rows(x, kernel, weights, known)
+    kernel = kernel.sized_for_rows(rows.x, rows.known)
+    _require_bounded(kernel, rows)
+    return kernel, rows, valid
+
+
 def _require_bounded(kernel: Kernel, rows: Rows) -> None:
-    name, parts = type(kernel).__name__, kernel.domain(rows.x.shape[1:]).parts
-    if getattr(kernel, "collapses", False) or any(part.is_variance.any() for part in parts):
+    name, parts = kernel.name, kernel.domain(rows.x.shape[1:]).parts
+    if not kernel.has_density:
+        kernel.lacks("a density, which npmle needs")
+    if kernel.collapses:
         raise ValueError(
             f"The likelihood of {name} is unbounded, since an atom can collapse onto one row, so "
             "there is no NPMLE. Use a kernel of known width, such as NormalLocation, or choose k "

@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mixot._arrays import as_numbers, is_concrete
-from mixot._fit import _in_canonical_order, _positive_integer, fit
-from mixot._intake import compact, read_rows, read_truncation
+from mixot._arrays import is_concrete
+from mixot._fit import _positive_integer, fit
+from mixot._intake import compact, padded_length, read_rows, read_truncation
+from mixot._stream import Stream
+from mixot.data import LOWER, UPPER, Intervals
 from mixot.kernels import Kernel
+from mixot.measure import canonical_order
 from mixot.methods import Method
 from mixot.order import BIC, Comparison, Criterion, Path, Selection
 from mixot.order._base import Choice
@@ -31,7 +34,7 @@ def select_order(x: Any, kernel: Kernel, max_k: int, **options: Any) -> Selectio
 @overload
 def select_order(x: Any, kernel: Sequence[Kernel], max_k: int, **options: Any) -> Comparison: ...
 def select_order(  # pyright: ignore[reportInconsistentOverload]
-    x: ArrayLike,
+    x: ArrayLike | Intervals,
     kernel: Kernel | Sequence[Kernel],
     max_k: int,
     *,
@@ -93,10 +96,9 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
 
 
 def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
-    task, plain = _prepared(given, criterion.simulates)
+    task = _prepared(given, criterion.simulates)
     criterion.validate(task)
-    choice = criterion.run(task, key) if plain else criterion.choose(task, key)
-    selection = _selection(choice)
+    selection = _selection(criterion.run(task, key))
     if not is_concrete(selection):
         return selection
     k, status = int(selection.k), Status(int(selection.fit.status))
@@ -111,20 +113,21 @@ def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
     return Selection(selection.k, with_measure(selection.fit, trimmed), selection.path)
 
 
-def _prepared(given: Task, simulates: bool) -> tuple[Task, bool]:
-    """The task on arrays of a few lengths, and whether a compiled program can take them.
-
-    `fit` reads missing cells only from concrete data, so those stay constants of the program.
-    """
-    window = given.options.get("truncation")
-    window = None if window is None else read_truncation(window)[0]
-    rows, _ = read_rows(given.x, given.kernel, given.weights, given.known, window)
-    plain = set(rows.known) == set(given.known or {})
-    if not plain and simulates:
+def _prepared(given: Task, simulates: bool) -> Task:
+    """The task on checked arrays, which have one of a few lengths if they are concrete."""
+    censored = isinstance(given.x, Intervals)
+    if isinstance(given.x, Stream):
+        raise NotImplementedError("select_order cannot take a Stream. Give it a sample of the rows.")
+    if censored and simulates:
         raise NotImplementedError(
-            "This criterion simulates data like yours, and cannot tell how cells go missing or "
-            "rows are censored. Use BIC or CrossValidation."
+            "This criterion simulates data like yours, and cannot tell how rows come to be "
+            "censored. Use BIC or CrossValidation."
         )
+    window, _ = read_truncation(given.options.get("truncation"))
+    data = given.x, given.kernel, given.weights, given.known
+    background, masks = given.options.get("background"), given.method.is_likelihood
+    rows, valid = read_rows(*data, window, background, masks)
+    kernel = given.kernel.sized_for_rows(rows.x, rows.known)
     length = rows.size
     if is_concrete(rows.weights):
         n = float(rows.weights.sum(dtype=float))
@@ -134,21 +137,18 @@ def _prepared(given: Task, simulates: bool) -> tuple[Task, bool]:
                 "order can be chosen. Multiply them by the size of the sample."
             )
         length = min(round(n), max(rows.size, _MOST_SIMULATED))
-    if plain and is_concrete(rows):
-        rows = compact(rows, given.kernel)
-        x, weights, known = rows.x, rows.weights, rows.known
-        length = rows.size if length <= rows.size else 1 << (length - 1).bit_length()
-    else:
-        x, known = as_numbers(given.x, "x"), dict(given.known or {})
-        known = {name: as_numbers(value, name) for name, value in known.items()}
-        weights = rows.weights
-        if not is_concrete(rows):
-            # Traced rows go as they came, so that `fit` sees what is wrong with them.
-            known = {name: jnp.broadcast_to(v, rows.x.shape) if not v.ndim else v for name, v in known.items()}
-    options = {name: _traceable(value) for name, value in given.options.items()}
-    task = given.replace(x=x, weights=weights, known=known, options=options)
-    task = task.replace(length=length if simulates else 0)
-    return (task if is_concrete(task) else _without_derivatives(task)), plain
+    rows = compact(rows, kernel)
+    known = {name: value for name, value in rows.known.items() if name not in (LOWER, UPPER)}
+    task = given.replace(
+        x=Intervals(rows.known[LOWER], rows.known[UPPER]) if censored else rows.x,
+        # Reading tidies the rows, so the weights must tell `fit` if traced ones were invalid.
+        weights=rows.weights if valid is True else jnp.where(valid, rows.weights, jnp.nan),
+        known=known,
+        kernel=kernel,
+        options={name: _traceable(value) for name, value in given.options.items()},
+        length=padded_length(length) if simulates else 0,
+    )
+    return task if is_concrete(task) else _without_derivatives(task)
 
 
 def _traceable(option: Any) -> Any:
@@ -170,7 +170,8 @@ def _without_derivatives(task: Task) -> Task:
 
 @eqx.filter_jit
 def _selection(choice: Choice) -> Selection:
-    fits = with_measure(choice.fits, jax.vmap(_in_canonical_order)(choice.fits.measure))
+    ordered = jax.vmap(lambda measure: pick(measure, canonical_order(measure)))(choice.fits.measure)
+    fits = with_measure(choice.fits, ordered)
     valid = fits.status[0] < Status.INVALID_DATA
     path = Path(fits, jnp.where(valid, choice.criterion, jnp.nan), choice.searched)
     return Selection(jnp.where(valid, choice.k, 0), pick(fits, choice.k - 1), path)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from mixot.nonparametric.bound import bounded_peaks
 from mixot.nonparametric.likelihood import Gradients, Likelihood, Points, RowValues
-from mixot.nonparametric.peaks import Peaks, blocked, climbed_peaks, squared_distances
+from mixot.nonparametric.peaks import Peaks, climbed_peaks, squared_distances
 from mixot.nonparametric.quadratic import constrained_move
 
 _MOST_ROUNDS = 150
@@ -19,7 +19,8 @@ _IDLE_ROUNDS = 6
 _NEWTON_STEPS = 12
 # Beyond this many unknowns, the atoms move one by one instead of by a joint Newton step.
 _JOINT = 2500
-# How many starts look for peaks in a round, and how many must agree that there are none.
+_FEW_ROWS = 512
+# How many starts look for peaks in a round, and the most that must agree that there are none.
 _SCOUTS, _WITNESSES = 256, 4096
 
 
@@ -74,15 +75,17 @@ def maximise(
         return climbed_peaks(likelihood, log_density, tolerance, atoms, count, rng)
 
     radius, idle, value, least, best = 0.3, 0, -np.inf, np.inf, None
-    for _ in range(_MOST_ROUNDS):
+    for turn in range(_MOST_ROUNDS):
         estimate = _rescue(likelihood, estimate, max_atoms)
-        merged = newton.run(newton.merge(estimate, radius), _NEWTON_STEPS)
+        merged = newton.merge(estimate, radius) if turn or start is None else estimate
+        merged = newton.run(merged, _NEWTON_STEPS)
         if _gain(likelihood, merged, estimate) < -tolerance / 100:
             radius, merged = radius / 3, newton.run(estimate, _NEWTON_STEPS)
         estimate = _rescue(likelihood, merged, max_atoms)
         peaks = find_peaks(_SCOUTS + len(estimate.points))
         if peaks.ceiling <= 1 + tolerance and final and likelihood.smoothness is None:
-            peaks = find_peaks(_WITNESSES)
+            affordable = max(2**22 // likelihood.rows.size, 16 * len(estimate.points), 2 * _SCOUTS)
+            peaks = find_peaks(min(affordable, _WITNESSES))
         previous, value = value, likelihood.weights @ estimate.log_density
         progress = value > previous + tolerance / 100 or peaks.ceiling - 1 < 0.7 * least
         least, idle = min(least, peaks.ceiling - 1), 0 if progress else idle + 1
@@ -145,7 +148,9 @@ class _Newton:
     """
 
     def __init__(self, likelihood: Likelihood, tolerance: float):
-        self.likelihood, self.tolerance = likelihood, tolerance
+        # On few rows a last step or two cost nothing, and give the atoms their digits.
+        self.tolerance = tolerance / (8 if likelihood.rows.size > _FEW_ROWS else 1000)
+        self.likelihood = likelihood
         self.moves = likelihood.smoothness is None or not likelihood.smoothness.kinked
         self.damping, self.steps = 0.01, 0
 
@@ -164,13 +169,13 @@ class _Newton:
         m, q = points.shape
         joint = move and m * (1 + q) <= _JOINT
         at, gram = likelihood.gradients_and_gram(points, log_density, np.full((m, q), joint))
-        free = move & ~blocked(likelihood, points, at.slope) & (at.information > 0)
+        free = move & ~likelihood.blocked(points, at.slope) & (at.information > 0)
         unit = np.where(free, at.information**-0.5, 0)
         flatness, axes = np.linalg.eigh(np.nan_to_num(-at.bend * unit[:, None] * unit[..., None]))
         flatness = np.maximum(flatness, 0)
         along = np.einsum("mqa,mq->ma", axes, at.slope * unit)
         rise = (along**2 / (flatness + abs(along) + 1e-300)).sum(1) + at.height - 1
-        if max(rise.max(), (1 - at.height[weights > 0]).max()) < self.tolerance / 8:
+        if max(rise.max(), (1 - at.height[weights > 0]).max()) < max(self.tolerance, 1e-13):
             return None
         stranded = at.height < 0.01
         if ((weights > 0) & ((at.height > 3) | stranded)).any():
@@ -208,8 +213,7 @@ class _Newton:
             if not reached.sum() > 0.1:
                 continue
             move = np.clip(np.nan_to_num(share * shift / reached[:, None]), -unit, unit)
-            moved = np.clip(points + move, likelihood.lower, likelihood.upper)
-            trial = Estimate.at(likelihood, moved, reached)
+            trial = Estimate.at(likelihood, likelihood.inside(points + move), reached)
             # The quadratic model would give up a light row for too little.
             keeps_rows = (trial.log_density - log_density).min() > -5
             if keeps_rows and _gain(likelihood, trial, estimate) > -rounding:

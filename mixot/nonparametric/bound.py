@@ -96,13 +96,14 @@ def _absorb(
         own = slice(start, start + _PAIRS_AT_ONCE)
         cell, row = cells.cell[own].astype(np.intp), cells.row[own].astype(np.intp)
         low, high = cells.low[cell], cells.high[cell]
-        top = ratios(row, np.clip(smoothness.modes[row], low, high))
+        top = ratios(row, smoothness.nearest(row, low, high))
         growth = smoothness.growth(row, low, high, (high - low) * (_ELLIPSE + 1 / _ELLIPSE) / 4)
         near = top > error
         smooth = near & (top * np.exp(growth) <= error / _REMAINDER)
         # At the edge of the domain there is no such bound, but a small enough cell is flat.
         edge = np.flatnonzero(near & ~np.isfinite(growth))
-        if edge.size and not smoothness.kinked:
+        edge = edge[(low[edge] == likelihood.lower) | (high[edge] == likelihood.upper)]
+        if edge.size and not (smoothness.kinked or likelihood.kernel.period):
             bottom = np.minimum(*(ratios(row[edge], end[edge]) for end in (low, high)))
             smooth[edge] = _LEBESGUE * (top[edge] - bottom) <= error
         waits[own] = near & ~smooth

@@ -8,13 +8,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mixot._taylor import row_slopes, second_order
 from mixot.data import Known, Rows
 from mixot.domains import Atom
 from mixot.kernels import Kernel
-from mixot.nonparametric.smoothness import QuadraticVariance, smoothness_of
+from mixot.nonparametric.smoothness import Smoothness, smoothness_of
 
 Points = Float[np.ndarray, "m q"]
 RowValues = Float[np.ndarray, " n"]
@@ -54,24 +54,31 @@ class Likelihood:
         arrays, static = eqx.partition(kernel, eqx.is_array)
         self._arrays = jax.device_put(jax.tree.leaves(arrays))
         leaves, tree = jax.tree.flatten(static)
-        self._static = jax.tree.structure(arrays), tree, tuple(leaves), self._in_means
+        family = self.smoothness and type(self.smoothness)
+        self._static = jax.tree.structure(arrays), tree, tuple(leaves), family
 
-        everyone = np.arange(rows.size)
+        parts = kernel.domain(rows.x.shape[1:]).parts
+        self._periods = np.repeat([part.period or 0 for part in parts], [p.size for p in parts])
         if self.smoothness is None:
-            parts = kernel.domain(rows.x.shape[1:]).parts
-            ends = [np.broadcast_to(np.c_[p.limits(np.zeros(()))], (p.size, 2)) for p in parts]
+            finest = np.full((), 1e-100)
+            ends = [np.broadcast_to(np.c_[p.limits(finest)], (p.size, 2)) for p in parts]
             self.lower, self.upper = np.concatenate(ends).T
-            modes = [self._run(_modes, *self._cells(i))[:n] for i, n in _tiles(everyone, 4096)]
-            self.modes = np.clip(np.concatenate(modes), self.lower, self.upper)
+            modes = [self._run(_modes, *self._cells(i))[:n] for i, n in _spans(rows.size, 256)]
+            self.modes = self.inside(np.concatenate(modes))
         else:
-            # Each row's density falls away from its mode, so no atom lies beyond the last.
             self.modes = self.smoothness.modes[:, None]
-            self.lower, self.upper = self.modes.min(0), self.modes.max(0)
-        self.peaks = self.paired(everyone, self.modes)
+            self.lower, self.upper = np.array(self.smoothness.ends)[:, None]
+        self.peaks = self.paired(np.arange(rows.size), self.modes)
 
-    @property
-    def _in_means(self) -> bool:
-        return isinstance(self.smoothness, QuadraticVariance)
+    def inside(self, points: Points) -> Points:
+        """The same angles in one turn, and the other coordinates within their bounds."""
+        turns = np.where(self._periods > 0, np.round(points / self._periods), 0)
+        return np.clip(points - turns * self._periods, self.lower, self.upper)
+
+    def blocked(self, points: Points, slope: Points) -> Bool[np.ndarray, "m q"]:
+        """The coordinates that a bound holds."""
+        held = np.where(slope > 0, points >= self.upper, points <= self.lower)
+        return held & (self._periods == 0)
 
     def _run(self, function: Callable, *arguments: Any) -> Any:
         result = _program(function, *self._static)(self._arrays, *arguments)
@@ -82,15 +89,17 @@ class Likelihood:
 
     def atoms(self, points: Points) -> Atom:
         """The kernel's own atoms at these points."""
-        cell = self.rows.x[:1]
-        parts = [(self._run(_atoms, tile, cell), n) for tile, n in _tiles(points, 64)]
-        return jax.tree.map(lambda *a: np.concatenate(a)[: len(points)], *(p for p, _ in parts))
+        return self._converted(_atoms, points)
 
     def points(self, atoms: Atom) -> Points:
         """The inverse of `atoms`."""
-        count, cell = len(jax.tree.leaves(atoms)[0]), self._cells(slice(1))
-        tiles = [jax.tree.map(lambda a, i=i: a[i], atoms) for i, _ in _tiles(np.arange(count), 64)]
-        return np.concatenate([self._run(_points, tile, *cell) for tile in tiles])[:count]
+        return self._converted(_points, atoms)
+
+    def _converted(self, function: Callable, values: Any) -> Any:
+        count = len(jax.tree.leaves(values)[0])
+        tiles = [jax.tree.map(lambda a, i=i: a[i], values) for i, _ in _spans(count, 64)]
+        converted = [self._run(function, tile, self.rows.x[:1]) for tile in tiles]
+        return jax.tree.map(lambda *a: np.concatenate(a)[:count], *converted)
 
     def paired(self, index: Int[np.ndarray, " p"], points: Float[np.ndarray, "p q"]) -> RowValues:
         """The log density of each of these rows at a point of its own."""
@@ -174,15 +183,25 @@ def _tiles(array: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, int]]:
 
 
 class _Chart(NamedTuple):
-    """Coordinates for a kernel's atoms: the mean where that is all there is, or the domain's."""
+    """Coordinates for a kernel's atoms: its family's on the line, or else its domain's."""
 
-    kernel: Any
-    in_means: bool
+    kernel: Kernel
+    family: type[Smoothness] | None
 
     def atom(self, point: Float[Array, " q"], x: Array) -> Atom:
-        if self.in_means:
-            return self.kernel.from_mean(point[0])
-        return self.kernel.domain(x.shape[1:]).unflatten(point)
+        if self.family is not None:
+            return self.family.to_atom(self.kernel, point[0])
+        domain = self.kernel.domain(x.shape[1:])
+        # Probabilities move freely above zero, and stand for their shares of the total.
+        return domain.map(
+            lambda part, a: a / a.sum(-1, keepdims=True) if part.simplices else a,
+            domain.unflatten(point),
+        )
+
+    def point(self, atom: Atom, x: Array) -> Float[Array, " q"]:
+        if self.family is not None:
+            return self.family.to_point(self.kernel, atom)[None]
+        return self.kernel.domain(x.shape[1:]).flatten(atom)
 
     def logs(self, point: Float[Array, " q"], x: Array, known: Known) -> Float[Array, " n"]:
         atom = jax.tree.map(lambda leaf: leaf[None], self.atom(point, x))
@@ -190,12 +209,12 @@ class _Chart(NamedTuple):
 
 
 @functools.lru_cache(128)
-def _program(function: Callable, arrays: Any, rest: Any, leaves: tuple, in_means: bool) -> Callable:
+def _program(function: Callable, arrays: Any, rest: Any, leaves: tuple, family: Any) -> Callable:
     """A plain `jit`: these calls are many and short, and filtering would take most of the time."""
 
     def run(values: list, *arguments: Any) -> Any:
         kernel = eqx.combine(arrays.unflatten(values), rest.unflatten(leaves))
-        return function(_Chart(kernel, in_means), *arguments)
+        return function(_Chart(kernel, family), *arguments)
 
     return jax.jit(run)
 
@@ -204,27 +223,21 @@ def _atoms(chart: _Chart, points: Array, x: Array) -> Atom:
     return jax.vmap(chart.atom, (0, None))(points, x)
 
 
-def _points(chart: _Chart, atoms: Atom, x: Array, known: Known) -> Array:
-    kernel, known = chart.kernel, {name: value[0] for name, value in known.items()}
-    if chart.in_means:
-        means = jax.vmap(lambda a: kernel.feature(kernel.mean_and_variance(a, known)[0], known))
-        return means(atoms)[:, None]
-    return jax.vmap(kernel.domain(x.shape[1:]).flatten)(atoms)
+def _points(chart: _Chart, atoms: Atom, x: Array) -> Array:
+    return jax.vmap(chart.point, (0, None))(atoms, x)
 
 
 def _modes(chart: _Chart, x: Array, known: Known) -> Array:
-    kernel = chart.kernel
-
-    def of_row(feature: Array) -> Array:
-        atom = kernel.match_moments(feature, jnp.eye(feature.size))
-        return kernel.domain(x.shape[1:]).flatten(atom)
-
-    return jax.vmap(of_row)(kernel.feature(x, known))
+    """The kernel's own start for each row. With covariates its neighbours settle the slopes."""
+    rows = Rows(x, jnp.full(len(x), 1 / len(x)), known)
+    sets = sum(0.1 ** min(j, 1) * np.roll(np.eye(len(x)), j, 1) for j in range(1 + rows.covariates))
+    sets = jnp.asarray(sets / np.sum(sets, 1))
+    return _points(chart, chart.kernel.start(rows, sets, jnp.full(len(x), 1e4)), x)
 
 
 def _paired(chart: _Chart, points: Array, x: Array, known: Known) -> Array:
     def one(point: Array, row: Array, own: Known) -> Array:
-        return chart.kernel.smooth_log_density(row, chart.atom(point, x), own)
+        return chart.kernel.log_likelihood(row, chart.atom(point, x), own)
 
     return jax.vmap(one)(points, x, known)
 

@@ -41,7 +41,7 @@ def climbed_peaks(
     unit = _metric(likelihood.gradients(atoms, log_density))
     nearest = atoms[squared_distances(tethered, atoms, unit).argmin(1)]
     between = nearest + rng.uniform(0.3, 1.5, (len(tethered), 1)) * (tethered - nearest)
-    starts = np.clip(np.concatenate([atoms, modes, between]), likelihood.lower, likelihood.upper)
+    starts = likelihood.inside(np.concatenate([atoms, modes, between]))
     points, heights = _climb(likelihood, log_density, starts, tolerance)
     above = heights > 1 + tolerance / 8
     return Peaks(points[above], heights[above], max(heights.max(), 1.0))
@@ -60,11 +60,6 @@ def squared_distances(
     return sum((np.subtract.outer(a, b) ** 2 * c for a, b, c in columns), np.zeros(()))
 
 
-def blocked(likelihood: Likelihood, points: Points, slope: Points) -> Bool[np.ndarray, "m q"]:
-    """The coordinates that a bound holds."""
-    return np.where(slope > 0, points >= likelihood.upper, points <= likelihood.lower)
-
-
 def _climb(
     likelihood: Likelihood, log_density: RowValues, points: Points, tolerance: float
 ) -> tuple[Points, Float[np.ndarray, " m"]]:
@@ -76,12 +71,12 @@ def _climb(
         here, at = points[climbing], Gradients(*(value[climbing] for value in best))
         overtaken = _overtaken(here, at)
         alive[climbing[overtaken]] = False
-        move, gain, length = _ascent(at, ~blocked(likelihood, here, at.slope), radius[climbing])
+        move, gain, length = _ascent(at, ~likelihood.blocked(here, at.slope), radius[climbing])
         going = ~overtaken & (gain > np.maximum(tolerance / 50, abs(np.log(at.height)) / 200))
         climbing, length = climbing[going], length[going]
         if not climbing.size:
             break
-        trial = np.clip((here + move)[going], likelihood.lower, likelihood.upper)
+        trial = likelihood.inside((here + move)[going])
         reached = likelihood.gradients(trial, log_density)
         better = reached.height > best.height[climbing]
         for held, value in zip((points, *best), (trial, *reached), strict=True):

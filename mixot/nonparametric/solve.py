@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from mixot.data import Rows
+from mixot.data import LOWER, OBSERVED, Rows
 from mixot.domains import Atom
 from mixot.kernels import Kernel
 from mixot.nonparametric.ascent import Ascent, Estimate, TooManyAtoms, maximise
@@ -48,9 +48,10 @@ def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: A
         rows = rows.take(np.flatnonzero(rows.weights), rows.weights[rows.weights > 0])  # pyright: ignore
     # Weights that were scaled down, to sum to one say, still stand for a row each.
     relative = max(tolerance / max(n, rows.size), _RESOLUTION)
-    rows, total = _informative(kernel, distinct(rows) if kernel.discrete else rows)
+    tabular = kernel.discrete or LOWER in rows.known
+    rows, total = _informative(kernel, distinct(rows) if tabular else rows)
     shift = np.zeros(rows.x.shape[1:])
-    if kernel.symmetry in ("affine", "isotropic"):
+    if kernel.symmetry in ("affine", "isotropic") and set(rows.known) <= {"scale", OBSERVED}:
         shift = np.median(rows.x[:: 1 + rows.size // 1000], axis=0)
     unit = np.ones_like(shift)
     likelihood = Likelihood(kernel, Rows(rows.x - shift, rows.weights / total, rows.known))
@@ -58,7 +59,7 @@ def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: A
     if not (np.isfinite(likelihood.peaks)).all():
         row = likelihood.rows.x[np.argmin(np.isfinite(likelihood.peaks))] + shift
         raise ValueError(
-            f"The density of the row {row} has no bound under {type(kernel).__name__}, so there "
+            f"The density of the row {row} has no bound under {kernel.name}, so there "
             "is no NPMLE. Drop such rows, or use fit with a given k."
         )
 

@@ -6,7 +6,7 @@ from mixot.data import Rows
 from mixot.nonparametric.likelihood import Likelihood
 
 # The width of a cell, in standard deviations of a row, and of a class of known values, in logs.
-_CELL, _COARSE_CELL, _CLASS = 1 / 48, 1 / 3, 0.15
+_CELL, _COARSE_CELL, _CLASS = 1 / 48, 1 / 4, 0.07
 _LEAST_SAMPLE = 2000
 
 
@@ -23,7 +23,7 @@ def summarise(likelihood: Likelihood) -> Rows | None:
     if rows.size < 4 * _LEAST_SAMPLE:
         return None
     if likelihood.smoothness is not None and not likelihood.kernel.discrete:
-        binned = _binned(rows, likelihood.smoothness.widths())
+        binned = _binned(rows, likelihood.smoothness.widths)
         return binned if 4 * binned.size <= rows.size else None
     count = max(rows.size // 8, _LEAST_SAMPLE)
     drawn = np.random.default_rng(0).multinomial(count, likelihood.weights / rows.weights.sum())
@@ -36,10 +36,9 @@ def _binned(rows: Rows, widths: np.ndarray) -> Rows:
     if np.ptp(widths) == 0:
         keys = [np.floor(x / (_CELL * np.max(widths)))]
     else:
-        # Widths that follow x alone, as a scale family's do, leave the cells as good as before.
-        cell, step = (_COARSE_CELL, _CLASS) if rows.known else (np.inf, _CELL)
-        level = np.floor(np.log(widths) / step)
-        keys = [level, np.floor(x / (cell * np.exp(level * step)))]
+        cell = _COARSE_CELL if rows.known else _CELL
+        level = np.floor(np.log(widths) / _CLASS)
+        keys = [level, np.floor(x / (cell * np.exp(level * _CLASS)))]
     first, label = _groups(keys)
     del keys
     mass = np.bincount(label, weights)

@@ -12,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from mixot._arrays import as_numbers, is_concrete
 from mixot.measure import MixingMeasure
 from mixot.order._base import Choice, Criterion, compiled
-from mixot.order._search import Explored, explore, is_proper, resized, scout
+from mixot.order._needles import is_proper
+from mixot.order._search import Explored, explore, resized, scout
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 from mixot.status import require

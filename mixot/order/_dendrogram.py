@@ -5,6 +5,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mixot._arrays import cast, safe_divide
@@ -130,11 +131,11 @@ class Dendrogram(Reduction):
         measure, kernel = overfit.measure, overfit.mixture.kernel
         if self.published:
             return _tree(measure)[:2]
-        units = choose_units(kernel, task.rows)
-        units = units._replace(scale=units.scale * units.spread)
-        atoms = units.standardise_atoms(kernel, measure.atoms)
+        shift, scale, spread = choose_units(kernel, task.rows)
+        scale *= jnp.where(np.not_equal(kernel.symmetry, "none"), spread, 1)
+        atoms = kernel.transform(measure.atoms, shift, scale)
         levels, heights, _ = _tree(assemble(measure.weights, atoms, measure.domain))
-        atoms = jax.vmap(lambda atoms: units.restore_atoms(kernel, atoms))(levels.atoms)
+        atoms = jax.vmap(lambda a: kernel.transform(a, -shift / scale, 1 / scale))(levels.atoms)
         return assemble(levels.weights, atoms, measure.domain), heights
 
     def values(self, task: Task, fits: Fit, notes: Array) -> Float[Array, " max_k"]:

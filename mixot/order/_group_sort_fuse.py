@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple, get_args
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mixot._arrays import matmul
 from mixot._density import mix
 from mixot._taylor import row_slopes, second_order
 from mixot.data import Rows
-from mixot.domains import Atom, Domain
+from mixot.domains import Atom, Domain, Real
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, assemble
 from mixot.order._levels import Reduction
@@ -25,12 +26,14 @@ _STRENGTHS, _MOST_STEPS = 40, 60
 _SCAD, _MCP = 3.7, 3.0
 # Each weight counts this many more observations, which keeps it off zero.
 _PSEUDO_COUNT = 3.0
+# The log of the factor by which a scale may pass the first ones. It stops needles.
+_SCALE_ROOM = 4.0
 # Gaps are in standard errors of one row. Below the first they are closed.
 _FUSED, _SETTLED, _LEAST_GAP = 0.01, 3e-4, 1e-4
 
 
 class _State(NamedTuple):
-    """The weights, the atoms in unconstrained coordinates, and what the last step saw."""
+    """The weights, the atoms as points, and what the last step saw."""
 
     weights: Float[Array, " k"]
     points: Float[Array, "k q"]
@@ -75,7 +78,7 @@ class GroupSortFuse(Reduction):
         assert measure.domain is not None
         domain, slots = measure.domain, jnp.arange(k)
         present = jnp.where(measure.weights > 0, slots, jnp.argmax(measure.weights))
-        points = jax.vmap(lambda atom: _released(domain, atom))(pick(measure.atoms, present))
+        points = jax.vmap(lambda atom: _point(domain, atom))(pick(measure.atoms, present))
         fusion = _Fusion(overfit.mixture.kernel, task.rows, task.n, points, domain)
         weights = measure.weights + 1e-3
         start = _State(weights / weights.sum(), points, slots, weights[1:], weights[0])
@@ -102,8 +105,16 @@ class GroupSortFuse(Reduction):
         return levels, jnp.where(reached, strengths[best], jnp.nan)
 
 
-def _released(domain: Domain, atom: Atom) -> Float[Array, " q"]:
-    return jnp.concatenate(domain.split(domain.map(lambda p, a: p.release(p.encode(a)), atom)))
+def _is_released(part: Real) -> bool:
+    """Scales move by their logarithms, and probabilities that add up by their logits."""
+    return bool(np.any(part.is_scale)) or bool(part.simplices)
+
+
+def _point(domain: Domain, atom: Atom) -> Float[Array, " q"]:
+    def of_part(part: Real, value: Array) -> Array:
+        return part.release(part.encode(value)) if _is_released(part) else part.encode(value)
+
+    return jnp.concatenate(domain.split(domain.map(of_part, atom)))
 
 
 class _Fusion(eqx.Module):
@@ -116,7 +127,10 @@ class _Fusion(eqx.Module):
     domain: Domain = eqx.field(static=True)
 
     def atom(self, point: Float[Array, " q"]) -> Atom:
-        return self.domain.map(lambda p, a: p.decode(p.confine(a)), self.domain.sections(point))
+        return self.domain.map(
+            lambda part, a: part.decode(part.confine(a) if _is_released(part) else a),
+            self.domain.sections(point),
+        )
 
     def _expectations(self, state: _State) -> tuple[Array, ...]:
         """The loss, and each atom's mass and the slope and curvature of its log-likelihood."""
@@ -145,7 +159,7 @@ class _Fusion(eqx.Module):
         loss, mass, slope, curvature = self._expectations(state)
         information = curvature / (mass[:, None] + 1e-30)
         shared = self.domain.marked("shared")
-        metric = (information + information[:, None]) / 2
+        metric = 2 / (1 / information + 1 / information[:, None])
         offsets = self._offsets(points)
         distances = jnp.sqrt((metric * offsets**2).sum(-1))
         chain = _chain(distances)
@@ -157,13 +171,22 @@ class _Fusion(eqx.Module):
         stiffness = information * (mass[:, None] + _PSEUDO_COUNT / self.n) * (1 if q == 1 else 1.5)
         moves = _relax(stiffness[chain], slope[chain], springs, offsets[links])
         moves = jnp.where(shared, slope.sum(0) / stiffness.sum(0), moves[jnp.argsort(chain)])
-        moves = jnp.where(self.domain.marked("is_scale"), jnp.clip(moves, -1, 1), moves)
-        # No atom may grow much narrower than the narrowest began, or it could become a needle.
-        ends = self.first_points.min(0) - 1, self.first_points.max(0) + 1
-        moved = points + jnp.nan_to_num(moves)
-        moved = jnp.where(self.domain.marked("is_scale"), jnp.clip(moved, *ends), moved)
+        moved = jnp.clip(points + jnp.nan_to_num(moves), *self._room(points))
         weights = (self.n * mass + _PSEUDO_COUNT) / (self.n + k * _PSEUDO_COUNT)
         return _State(weights, moved, chain, gaps, loss)
+
+    def _room(self, points: Array) -> tuple[Array, Array]:
+        """How far a step may go: most of the way to a bound, and a scale not far past the first."""
+        parts, first = self.domain.parts, self.first_points
+        ends = [
+            np.broadcast_to((-np.inf, np.inf) if _is_released(p) else p.limits(first), (p.size, 2))
+            for p in parts
+        ]
+        lower, upper = (points + 0.9 * (end - points) for end in np.concatenate(ends).T)
+        scale = self.domain.marked("is_scale")
+        lower = jnp.where(scale, jnp.maximum(points - 1, first.min(0) - _SCALE_ROOM), lower)
+        upper = jnp.where(scale, jnp.minimum(points + 1, first.max(0) + _SCALE_ROOM), upper)
+        return lower.astype(points.dtype), upper.astype(points.dtype)
 
     def _offsets(self, points: Array) -> Float[Array, "k k q"]:
         """From each point to each other, the short way round for angles."""

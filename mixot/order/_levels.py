@@ -1,20 +1,32 @@
 """Criteria that fit too many atoms once, and reduce that measure to every lower order."""
 
 import abc
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot.measure import MixingMeasure
 from mixot.order._base import Choice, Criterion
-from mixot.order._search import explore, is_proper
+from mixot.order._needles import is_proper
+from mixot.order._search import explore
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 
 
+class _State(NamedTuple):
+    fits: Fit
+    values: Float[Array, " max_k"]
+    turn: Int[Array, ""]
+    done: Bool[Array, ""]
+
+
 class Reduction(Criterion):
-    """Chooses among the reduced measures as they are, and refits only the winner."""
+    """Chooses among the reduced measures as they are, and refits only the winner.
+
+    A winner that becomes a needle when it is refitted gives way to the next.
+    """
 
     @abc.abstractmethod
     def reduce(self, task: Task, overfit: Fit) -> tuple[MixingMeasure, Float[Array, " max_k"]]:
@@ -30,25 +42,18 @@ class Reduction(Criterion):
         levels, notes = self.reduce(task, pick(grown, -1))
         limit = task.options.get("max_steps")
 
-        def criterion(fits: Fit, proper: Bool[Array, " max_k"]) -> Array:
-            values = self.values(task, fits, notes)
-            return jnp.where(proper & ~jnp.isnan(values), values, jnp.inf)
-
         # One loop scores each level and then refits the best, so that `fit` is compiled once.
-        def visit(turn: Array, state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
-            fits, proper, values = state
-            scoring = turn < task.max_k
-            index = jnp.where(scoring, turn, jnp.argmin(values))
+        def visit(state: _State) -> _State:
+            scoring = state.turn < task.max_k
+            index = jnp.where(scoring, state.turn, jnp.argmin(state.values))
             steps = jnp.where(scoring, 0, 2000 if limit is None else limit)
             fitted = task.fit(index + 1, init=pick(levels, index), max_steps=steps)
+            fits = jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, fitted)
             believed = is_proper(task, fitted) | (index == 0)
-            kept = pick(fits, index)
-            fitted = jax.tree.map(lambda a, b: jnp.where(scoring | believed, a, b), fitted, kept)
-            fits = jax.tree.map(lambda a, b: a.at[index].set(b), fits, fitted)
-            proper = proper.at[index].set(believed)
-            return fits, proper, jnp.where(scoring, criterion(fits, proper), values)
+            value = jnp.where(scoring, self.values(task, fits, notes), state.values)[index]
+            values = state.values.at[index].set(jnp.where(believed & (value == value), value, jnp.inf))
+            return _State(fits, values, state.turn + 1, believed & ~scoring)
 
-        nowhere = jnp.zeros(task.max_k, bool)
-        start = grown, nowhere, jnp.zeros_like(grown.objective)
-        fits, _, values = jax.lax.fori_loop(0, task.max_k + 1, visit, start)
-        return Choice(task.orders[jnp.argmin(values)], fits, values, nowhere)
+        start = _State(grown, jnp.zeros_like(grown.objective), jnp.int32(0), jnp.array(False))
+        fits, values, *_ = jax.lax.while_loop(lambda state: ~state.done, visit, start)
+        return Choice(task.orders[jnp.argmin(values)], fits, values, task.orders < 0)

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from mixot._arrays import eps, matmul, select
+from mixot._arrays import eps, select
 from mixot.measure import MixingMeasure, assemble
+from mixot.order._needles import is_proper
 from mixot.order._task import Task, pick
 from mixot.result import Fit
-from mixot.status import Status
 
 # The order that leads, and the orders that must be searched before it can be declared.
 Referee = Callable[[Fit, Float[Array, " max_k"]], tuple[Int[Array, ""], Bool[Array, " max_k"]]]
@@ -28,7 +28,6 @@ _SCOUT_STARTS = 3
 _NEAR_SLACK, _FAR_SLACK = 0.02, 0.3
 # The kinds of fit, in their order of priority.
 _GROW, _PRUNE, _SEARCH, _POLISH = range(4)
-_HANDFUL = 5
 
 
 class Explored(NamedTuple):
@@ -63,34 +62,6 @@ def resized(measure: MixingMeasure, k: ArrayLike, in_place: bool = False) -> Mix
     order = jnp.where(weights > 0, order, jnp.argmax(measure.weights))
     weights = weights + (weights.sum() == 0) * (slots == 0)
     return assemble(weights / weights.sum(), pick(measure.atoms, order), measure.domain)
-
-
-def is_proper(task: Task, fitted: Fit) -> Bool[Array, ""]:
-    """Whether a likelihood can be believed: no atom is a needle on a few rows or on a tie.
-
-    A scale at its floor is real only for a block of rows far from all the others.
-    """
-    sound = jnp.isfinite(fitted.objective) & (fitted.status != Status.SPURIOUS)
-    parts = fitted.measure.domain.parts if fitted.measure.domain else ()
-    if not (task.method.is_likelihood and any(part.is_scale.any() for part in parts)):
-        return sound
-
-    def floor_is_real() -> Bool[Array, ""]:
-        rows, measure = task.rows, fitted.measure
-        logs = task.kernel.log_densities(measure.atoms, rows.x, rows.known)
-        logs += jnp.log(measure.weights)[:, None]
-        # The densest row lies on the collapsed atom, and the next best atom must be far from it.
-        best, second = jax.lax.top_k(jnp.pad(logs.T, ((0, 0), (0, 1)), constant_values=-jnp.inf), 2)[0].T
-        row = jnp.argmax(jnp.where(rows.weights > 0, best, -jnp.inf))
-        owner = jnp.argmax(logs, 0)
-        rest = rows.weights * (owner != owner[row])
-        usual = matmul(rest, jnp.where(rest > 0, best, 0)) / rest.sum()
-        remote = second[row] < usual - rows.columns * (jnp.log1p(task.n) + 3)
-        counts = measure.weights * task.n
-        enough = ((counts > _HANDFUL - 0.5) | (counts < 1e-3)).all()
-        return (remote & enough) | (measure.order == 1)
-
-    return sound & jax.lax.cond(fitted.status == Status.AT_FLOOR, floor_is_real, lambda: True)
 
 
 class _State(NamedTuple):
@@ -188,7 +159,6 @@ def _nested(state: _State) -> Explored:
     slots = jnp.arange(len(state.proper))
     losses = jnp.where(state.proper, state.fits.objective, jnp.inf)
     record = state.proper & (losses <= jax.lax.cummin(losses))
-    # An order that was searched has converged, and keeps its fit against a scout's rounding.
     source = jax.lax.cummax(jnp.where(record, slots, 0))
     counts = jax.lax.cummax(state.fits.parameter_count)
     fits = eqx.tree_at(lambda f: f.parameter_count, pick(state.fits, source), counts)
@@ -205,4 +175,4 @@ def _first_start(task: Task, blank: MixingMeasure) -> MixingMeasure:
 
 
 def _has_own_constraints(task: Task) -> bool:
-    return any(task.options.get(name) is not None for name in ("fixed", "bounds"))
+    return bool({"fixed", "bounds"} & set(task.options))

@@ -11,10 +11,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from mixot._arrays import cast, weighted_quantile_rows
 from mixot._fit import fit
 from mixot._intake import read_rows
-from mixot.data import Rows
+from mixot.data import OBSERVED, Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
-from mixot.methods import Method
+from mixot.methods import MLE, Method
 from mixot.mixture import Mixture
 from mixot.result import Fit
 
@@ -49,7 +49,8 @@ class Task(eqx.Module):
     @property
     def rows(self) -> Rows:
         """The rows, with weights that sum to one."""
-        rows, _ = read_rows(self.x, self.kernel, self.weights, self.known)
+        data = self.x, self.kernel, self.weights, self.known
+        rows, _ = read_rows(*data, None, self.options.get("background"), self.method.is_likelihood)
         return cast(rows, self.weights.dtype).normalised()
 
     def replace(self, **changes: Any) -> "Task":
@@ -63,9 +64,11 @@ class Task(eqx.Module):
 
     def loss(self, fitted: Fit) -> Float[Array, ""]:
         """The method's loss on these rows, per unit of weight."""
-        options = {name: self.options[name] for name in {"truncation"} & set(self.options)}
-        data = {"weights": self.weights, "known": self.known}
-        return self.method.loss(self.kernel, fitted.measure, self.x, **data, **options)
+        joint, window = fitted.mixture.joint(), self.options.get("truncation")
+        # A penalty is no part of how well these rows are predicted.
+        method = MLE() if self.method.is_likelihood else self.method
+        data = {"weights": self.weights, "known": self.known, "truncation": window}
+        return method.loss(joint.kernel, joint.measure, self.x, **data, key=jax.random.key(0))
 
     def simulated(self, mixture: Mixture, key: PRNGKeyArray, length: int, n: ArrayLike) -> "Task":
         """The task on n draws from a mixture, padded to `length`, with known values like these."""
@@ -75,10 +78,12 @@ class Task(eqx.Module):
         if self.known:
             index = weighted_quantile_rows(self.weights, ((place + 0.5) / n).astype(dtype))
             known = {name: jnp.asarray(value)[index] for name, value in self.known.items()}
+        # Missing cells stay missing, whatever is drawn for them.
+        given = {name: value for name, value in known.items() if name != OBSERVED}
         if self.options.get("truncation") is None:
-            x = mixture.sample(key, length, known=known)
+            x = mixture.sample(key, length, known=given)
         else:
-            x = _sample_between(mixture, key, length, known, *self.options["truncation"])
+            x = _sample_between(mixture, key, length, given, *self.options["truncation"])
         return self.replace(x=x, weights=(place < n).astype(dtype), known=known)
 
 

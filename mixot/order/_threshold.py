@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mixot._arrays import as_numbers, cast, matmul
 from mixot.data import Rows
-from mixot.methods import MMD, Moments
+from mixot.methods import MMD, Hellinger, Sinkhorn
+from mixot.methods._contrasts import Contrasts
 from mixot.order._base import Choice, Criterion
 from mixot.order._search import explore
 from mixot.order._task import Task
@@ -95,9 +96,9 @@ def _distance_from(task: Task) -> Callable[[Array], Array]:
     method, factor, offset = task.method, 1.0, 0.0
     if isinstance(method, MMD):
         offset = _between_rows(task, method)
-    elif isinstance(method, Moments) and getattr(method, "norm", None) != "sup":
+    elif isinstance(method, Contrasts) and method.norm != "sup":
         factor = 2.0
-    elif type(method).__name__ not in ("Hellinger", "Sinkhorn"):
+    elif not isinstance(method, Hellinger | Sinkhorn):
         return lambda loss: loss
     return lambda loss: jnp.sqrt(jnp.maximum(factor * loss + offset, 0))
 
@@ -113,7 +114,7 @@ def _between_rows(task: Task, method: MMD) -> Float[Array, ""]:
         rows = Rows(nodes.reshape(-1, *rows.x.shape[1:]), weights, {})
 
     def pair(x: Array, y: Array) -> Array:
-        return method.rkhs.of_normal(x - y, jnp.zeros_like(x), bandwidth)
+        return method.rkhs.mix(lambda width: kernel.rkhs_points(width, x, y, {}), bandwidth)
 
     def on_block(block: Rows) -> Array:
         pairs = jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(block.x, rows.x)
