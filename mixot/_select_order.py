@@ -19,7 +19,7 @@ from mixot.data import LOWER, UPPER, Intervals
 from mixot.kernels import Kernel
 from mixot.measure import canonical_order
 from mixot.methods import Method
-from mixot.order import BIC, Comparison, Criterion, Path, Selection
+from mixot.order import BIC, Comparison, Criterion, Path, Selection, Threshold
 from mixot.order._base import Choice
 from mixot.order._task import Task, pick, with_measure
 from mixot.status import ConvergenceWarning, Status
@@ -57,7 +57,7 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
         max_k: The highest order to consider.
         key: Seeds the starts, and the draws or folds of a criterion.
         criterion: One of those in `mixot.order`.
-        method: The loss that each fit minimises: `MLE()`, or `MMD()` for `order.Threshold`.
+        method: The loss that each fit minimises: by default `MLE()`, or `order.Threshold`'s own.
         weights: The frequency of each row.
         known: Known values by row.
         exhaustive: Give every order the whole search of `fit`, not only those that could win.
@@ -70,14 +70,13 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
     if unknown := set(options) - (set(inspect.signature(fit).parameters) - _OWN_ARGUMENTS):
         raise TypeError(f"select_order takes no {min(unknown)}=.")
     max_k = _positive_integer(max_k, "max_k")
-    method = type(criterion).default_method() if method is None else method
+    if not isinstance(method, Method | None):
+        raise TypeError(f"method must be an instance such as MLE(), not {method!r}.")
     options = {name: value for name, value in options.items() if value is not None}
 
     def select(kernel: Kernel) -> Selection:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must be an instance such as kernels.Normal(), not {kernel!r}.")
-        if not isinstance(method, Method):
-            raise TypeError(f"method must be an instance such as MLE(), not {method!r}.")
         given = Task(x, weights, known, kernel, method, options, max_k, np.bool_(exhaustive), 0)  # pyright: ignore
         return _select(given, criterion, key)
 
@@ -96,7 +95,7 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
 
 
 def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
-    task = _prepared(given, criterion.simulates)
+    task = _prepared(given, criterion)
     criterion.validate(task)
     selection = _selection(criterion.run(task, key))
     if not is_concrete(selection):
@@ -104,7 +103,7 @@ def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
     k, status = int(selection.k), Status(int(selection.fit.status))
     if k == 0:
         # Outside the compiled program the same arguments raise, with their cause.
-        data = {"method": given.method, "weights": given.weights, "known": given.known}
+        data = {"method": task.method, "weights": given.weights, "known": given.known}
         fit(given.x, given.kernel, given.max_k, key=key, **data, **given.options)
         raise ValueError(f"select_order met {status.message}.")
     if status > Status.SPURIOUS:
@@ -113,19 +112,20 @@ def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
     return Selection(selection.k, with_measure(selection.fit, trimmed), selection.path)
 
 
-def _prepared(given: Task, simulates: bool) -> Task:
+def _prepared(given: Task, criterion: Criterion) -> Task:
     """The task on checked arrays, which have one of a few lengths if they are concrete."""
     censored = isinstance(given.x, Intervals)
     if isinstance(given.x, Stream):
         raise NotImplementedError("select_order cannot take a Stream. Give it a sample of the rows.")
-    if censored and simulates:
+    if censored and criterion.simulates:
         raise NotImplementedError(
             "This criterion simulates data like yours, and cannot tell how rows come to be "
             "censored. Use BIC or CrossValidation."
         )
     window, _ = read_truncation(given.options.get("truncation"))
     data = given.x, given.kernel, given.weights, given.known
-    background, masks = given.options.get("background"), given.method.is_likelihood
+    background = given.options.get("background")
+    masks = given.method.is_likelihood if given.method else not isinstance(criterion, Threshold)
     rows, valid = read_rows(*data, window, background, masks)
     kernel = given.kernel.sized_for_rows(rows.x, rows.known)
     length = rows.size
@@ -145,8 +145,9 @@ def _prepared(given: Task, simulates: bool) -> Task:
         weights=rows.weights if valid is True else jnp.where(valid, rows.weights, jnp.nan),
         known=known,
         kernel=kernel,
+        method=given.method or criterion.default_method(kernel, rows),
         options={name: _traceable(value) for name, value in given.options.items()},
-        length=padded_length(length) if simulates else 0,
+        length=padded_length(length) if criterion.simulates else 0,
     )
     return task if is_concrete(task) else _without_derivatives(task)
 

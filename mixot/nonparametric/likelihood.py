@@ -52,7 +52,8 @@ class Likelihood:
         self.smoothness = smoothness_of(kernel, rows)
         self._tile = 256 if rows.size <= 512 else 1024 if rows.size <= 8192 else 4096
         arrays, static = eqx.partition(kernel, eqx.is_array)
-        self._arrays = jax.device_put(jax.tree.leaves(arrays))
+        # Copies, since JAX may remember the user's arrays as it last rounded them.
+        self._arrays = jax.device_put(list(map(np.array, jax.tree.leaves(arrays))))
         leaves, tree = jax.tree.flatten(static)
         family = self.smoothness and type(self.smoothness)
         self._static = jax.tree.structure(arrays), tree, tuple(leaves), family

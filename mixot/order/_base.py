@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import is_concrete
 from mixot._programs import bounded_jit
+from mixot.data import Rows
+from mixot.kernels import Kernel
 from mixot.methods import MLE, Method
 from mixot.order._task import Task
 from mixot.result import Fit
@@ -29,11 +31,13 @@ class Criterion(eqx.Module):
 
     # Lower is better, on a scale that different kernels share.
     compares_kernels: ClassVar[bool] = True
-    default_method: ClassVar[Callable[[], Method]] = MLE
     simulates: ClassVar[bool] = False
 
     @abc.abstractmethod
     def choose(self, task: Task, key: PRNGKeyArray) -> Choice: ...
+
+    def default_method(self, kernel: Kernel, rows: Rows) -> Method:
+        return MLE()
 
     def validate(self, task: Task) -> None:
         """Raise if the criterion does not apply."""

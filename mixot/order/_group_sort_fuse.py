@@ -46,13 +46,16 @@ class GroupSortFuse(Reduction):
     """Maximise log L + 3 Σ log p_j - n Σ pen_λ(|η_j|) for a rising λ, and choose by BIC.
 
     The η_j are the gaps along a chain of nearest neighbours, measured by the information in one
-    row, so that units do not matter. An order that no λ gives has an infinite criterion.
+    row, so that units do not matter. Each order's measure is refitted without the penalty before
+    it is scored, and an order above all on the path has an infinite criterion.
 
     Args:
         penalty: `"scad"`, `"mcp"` or `"adaptive lasso"`.
     """
 
     penalty: Penalty = eqx.field(static=True, default="scad")
+
+    refits = True
 
     def __check_init__(self) -> None:
         if self.penalty not in get_args(Penalty):
@@ -99,8 +102,11 @@ class GroupSortFuse(Reduction):
         strengths = jnp.geomspace(*ends, _STRENGTHS, dtype=weights.dtype)
         states = jax.lax.scan(settle, start, strengths)[1]
         orders = 1 + (states.gaps > _FUSED).sum(1)
-        losses = jnp.where(orders == task.orders[:, None], jnp.nan_to_num(states.loss, nan=jnp.inf), jnp.inf)
-        best, reached = losses.argmin(1), jnp.isfinite(losses.min(1)) | (task.orders == 1)
+        exact, above = orders == task.orders[:, None], orders > task.orders[:, None]
+        fittest = jnp.where(exact, jnp.nan_to_num(states.loss, nan=jnp.inf), jnp.inf).argmin(1)
+        # Where several gaps close between two strengths, the shorter are taken to close first.
+        best = jnp.where(exact.any(1), fittest, (above * jnp.arange(_STRENGTHS)).argmax(1))
+        reached = (exact | above).any(1)
         levels = jax.vmap(fusion.distinct)(pick(states, best), task.orders)
         return levels, jnp.where(reached, strengths[best], jnp.nan)
 
@@ -196,12 +202,13 @@ class _Fusion(eqx.Module):
         return offsets - jnp.where(period > 0, period * jnp.round(offsets / period), 0)
 
     def distinct(self, state: _State, order: Array) -> MixingMeasure:
-        """The measure with each run of fused atoms as one, in the first slots."""
+        """The measure with all but its `order` - 1 widest gaps closed, in the first slots."""
         rank = jnp.argsort(jnp.argsort(-state.gaps))
         group = jnp.cumsum(jnp.append(0, rank < order - 1))
         weights = jax.ops.segment_sum(state.weights[state.chain], group, len(group))
-        first = jnp.minimum(jnp.searchsorted(group, jnp.arange(len(group))), len(group) - 1)
-        return assemble(weights, jax.vmap(self.atom)(state.points[state.chain[first]]), self.domain)
+        members = group == jnp.arange(len(group))[:, None]
+        heaviest = state.chain[jnp.argmax(members * state.weights[state.chain], axis=1)]
+        return assemble(weights, jax.vmap(self.atom)(state.points[heaviest]), self.domain)
 
 
 def _chain(distances: Float[Array, "k k"]) -> Int[Array, " k"]:

@@ -1,7 +1,7 @@
 """Criteria that fit too many atoms once, and reduce that measure to every lower order."""
 
 import abc
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,13 @@ class _State(NamedTuple):
 
 
 class Reduction(Criterion):
-    """Chooses among the reduced measures as they are, and refits only the winner.
+    """Chooses among the reduced measures, and refits the winner.
 
     A winner that becomes a needle when it is refitted gives way to the next.
     """
+
+    # Whether every level is refitted before it is scored, and not only the winner.
+    refits: ClassVar[bool] = False
 
     @abc.abstractmethod
     def reduce(self, task: Task, overfit: Fit) -> tuple[MixingMeasure, Float[Array, " max_k"]]:
@@ -46,7 +49,7 @@ class Reduction(Criterion):
         def visit(state: _State) -> _State:
             scoring = state.turn < task.max_k
             index = jnp.where(scoring, state.turn, jnp.argmin(state.values))
-            steps = jnp.where(scoring, 0, 2000 if limit is None else limit)
+            steps = jnp.where(scoring & (not self.refits), 0, 2000 if limit is None else limit)
             fitted = task.fit(index + 1, init=pick(levels, index), max_steps=steps)
             fits = jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, fitted)
             believed = is_proper(task, fitted) | (index == 0)

@@ -9,8 +9,8 @@ from mixot.order._task import Task
 from mixot.result import Fit
 from mixot.status import Status
 
-# An atom whose log density is this far above that of the widest has collapsed.
-_COLLAPSED = 5.0
+# How far the log density of a narrow atom, and of a collapsed one, is above that of the widest.
+_NARROW, _COLLAPSED = 1.5, 5.0
 
 
 def is_proper(task: Task, fitted: Fit) -> Bool[Array, ""]:
@@ -39,6 +39,8 @@ def _needles_are_remote(task: Task, fitted: Fit) -> Bool[Array, ""]:
     counts, handful = measure.weights * task.n, max(5, 2 * (rows.columns + 1))
     light = counts < jnp.where(fitted.status == Status.SPURIOUS, 2 * handful, handful - 0.5)
     usual = density.min(where=~light & owns.any(1), initial=jnp.inf)
+    # A floor takes the status that would have told of a narrow atom on twice a handful.
+    light |= (counts < 2 * handful) & (density > usual + _NARROW)
     suspect = (counts > 1e-3) & (light | (density > usual + _COLLAPSED))
     suspect &= jnp.arange(measure.k) < fitted.measure.k
     # Further than the tail of n draws reaches, and for a few rows far enough to pay for an atom.

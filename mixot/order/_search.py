@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from mixot._arrays import eps, select
+from mixot._arrays import eps, matmul, safe_divide, select
+from mixot._density import mix
+from mixot.data import Rows
 from mixot.measure import MixingMeasure, assemble
 from mixot.order._needles import is_proper
 from mixot.order._task import Task, pick
@@ -42,12 +44,33 @@ def scout(
     task: Task, k: ArrayLike, start: MixingMeasure, key: PRNGKeyArray, slack: ArrayLike
 ) -> Fit:
     """A short search from `start`, which may stop about `slack` short in log-likelihood."""
+    return task.fit(k, key=key, init=start, starts=_SCOUT_STARTS, tolerance=_tolerance(task, slack))
+
+
+def _tolerance(task: Task, slack: ArrayLike) -> ArrayLike:
     tolerance = task.options.get("tolerance")
     if tolerance is None:
         tolerance = task.method.tolerances[0 if task.weights.dtype == jnp.float32 else 1]
-    if task.method.is_likelihood:
-        tolerance = jnp.maximum(tolerance, jnp.sqrt(2 * slack / task.n))
-    return task.fit(k, key=key, init=start, starts=_SCOUT_STARTS, tolerance=tolerance)
+    loose = jnp.sqrt(2 * slack / task.n) * task.method.is_likelihood
+    return jnp.maximum(tolerance, loose)
+
+
+def _thinned(task: Task, fitted: Fit, k: Array) -> MixingMeasure:
+    """At most k atoms: of the two that share their rows most, the lighter gives up its weight."""
+    measure, slots = fitted.measure, jnp.arange(task.max_k)
+
+    def on_block(block: Rows) -> Float[Array, "max_k max_k"]:
+        logs = fitted.mixture.kernel.log_densities(measure.atoms, block.x, block.known)
+        shares = measure.weights[:, None] * mix(measure.weights, logs)[1]
+        return matmul(shares * block.weights, shares.T)
+
+    rows, weights = task.rows, measure.weights
+    overlap = rows.sum_over_blocks(on_block, rows.width(task.max_k))
+    overlap = safe_divide(overlap, jnp.sqrt(jnp.outer(jnp.diag(overlap), jnp.diag(overlap))))
+    lighter = (slots[:, None] != slots) & (weights[:, None] > 0) & (weights[:, None] <= weights)
+    giver, taker = jnp.divmod(jnp.argmax(jnp.where(lighter, overlap, -1)), task.max_k)
+    merged = weights.at[taker].add(weights[giver]).at[giver].set(0)
+    return assemble(jnp.where(measure.order > k, merged, weights), measure.atoms, measure.domain)
 
 
 def resized(measure: MixingMeasure, k: ArrayLike, in_place: bool = False) -> MixingMeasure:
@@ -103,15 +126,22 @@ def explore(
         kind, index = jnp.divmod(jnp.argmax(state.due).astype(jnp.int32), task.max_k)
         own, held = jax.random.fold_in(key, state.turn), pick(state.fits, index)
 
-        def from_neighbour() -> Fit:
-            source = index + jnp.array([-1, 1, 0, 0])[kind]
-            start = resized(pick(_nested(state).fits.measure, source), index + 1, in_place)
-            slack = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK) * (kind != _POLISH)
-            return scout(task, index + 1, select(state.turn == 0, first, start), own, slack)
+        source = pick(_nested(state).fits, index + jnp.array([-1, 1, 0, 0])[kind])
 
-        found = from_neighbour() if not thorough else jax.lax.cond(
-            kind == _SEARCH, lambda: task.fit(index + 1, key=own), from_neighbour
-        )
+        def grow() -> Fit:
+            start = select(state.turn == 0, first, resized(source.measure, index + 1, in_place))
+            slack = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK)
+            return scout(task, index + 1, start, own, slack)
+
+        def descend() -> Fit:
+            # One start alone: given others, `fit` would trade an outlier's own atom for any optimum.
+            start = source.measure if in_place else _thinned(task, source, index + 1)
+            tolerance = _tolerance(task, _NEAR_SLACK * (kind == _PRUNE))
+            start = resized(start, index + 1, in_place)
+            return task.fit(index + 1, init=start, starts=1, tolerance=tolerance)
+
+        ways = [grow, descend, lambda: task.fit(index + 1, key=own)]
+        found = jax.lax.switch(jnp.array([0, 1, 2, 1])[kind], ways) if thorough else grow()
         # With one atom there is nothing else to prefer, and a failure must show.
         proper = is_proper(task, found) | (index == 0)
         gain = jnp.where(state.proper[index], held.objective - found.objective, jnp.inf)

@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mixot._arrays import as_numbers, cast, matmul
 from mixot.data import Rows
-from mixot.methods import MMD, Hellinger, Sinkhorn
+from mixot.kernels import Kernel
+from mixot.methods import KS, MMD, Hellinger, Method, Sinkhorn
 from mixot.methods._contrasts import Contrasts
 from mixot.order._base import Choice, Criterion
 from mixot.order._search import explore
@@ -26,7 +27,8 @@ _MOST_PAIRED_ROWS = 4096
 class Threshold(Criterion):
     """The first k whose least Φ-distance is at most a_n, or `max_k` if there is none.
 
-    The method is the distance, `MMD()` by default. The path's criterion is the distance itself.
+    The method is the distance: by default `KS()` on the line, and `MMD()` elsewhere. The path's
+    criterion is the distance itself.
 
     Args:
         threshold: a_n. By default it is `scale` × s × √(log n / n), where s / √n is the root mean
@@ -39,15 +41,17 @@ class Threshold(Criterion):
     scale: Array
 
     compares_kernels = False
-    default_method = MMD
     simulates = True
 
-    def __init__(self, threshold: ArrayLike | None = None, *, scale: ArrayLike = 0.4):
+    def __init__(self, threshold: ArrayLike | None = None, *, scale: ArrayLike = 0.3):
         self.threshold = None if threshold is None else as_numbers(threshold, "threshold")
         self.scale = as_numbers(scale, "scale")
         for name, value in {"threshold": self.threshold, "scale": self.scale}.items():
             if value is not None:
                 require((value > 0) & (np.ndim(value) == 0), f"{name} must be one positive number.")
+
+    def default_method(self, kernel: Kernel, rows: Rows) -> Method:
+        return KS() if rows.columns == 1 and kernel.has_cdf else MMD()
 
     def validate(self, task: Task) -> None:
         if task.method.is_likelihood:
@@ -55,9 +59,11 @@ class Threshold(Criterion):
                 "Threshold needs a distance as its method, such as MMD(), KS() or Moments(). For "
                 "the likelihood, use BIC or Bootstrap."
             )
+        if "background" in task.options:
+            raise ValueError("Threshold cannot take background=. Use BIC or Bootstrap.")
         if isinstance(task.method, MMD) and task.known:
             raise ValueError(
-                "With known= the loss of MMD() is not a distance from the data, so Threshold "
+                "With known= or missing cells the loss of MMD() is not a distance from the data, so Threshold "
                 "cannot judge it. Use BIC or CrossValidation."
             )
 

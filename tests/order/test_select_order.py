@@ -191,7 +191,7 @@ def test_the_published_dendrogram_criterion_prefers_two_far_groups_to_three():
 def test_the_threshold_path_is_the_distance_itself(x64):
     x = clusters(2, n=200)
     options = {"criterion": order.Threshold(0.08), "method": mx.MMD(1.0)}
-    selection = select(x, LOCATION, 3, **options)
+    selection = select(x, kernels.NormalLocation(), 3, **options)
 
     def between(a, b, variance):
         return np.exp(-((a[:, None] - b) ** 2) / (2 + 2 * variance)) / np.sqrt(1 + variance)
