@@ -1,28 +1,40 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
-from mixot import domains, kernels, rkhs, transport
+from mixot import background, domains, kernels, penalties, rkhs, transport
 from mixot._fit import fit
 from mixot._replicate import replicate
+from mixot._stream import Stream
+from mixot._unconstrained import Unconstrained
+from mixot.data import Intervals
 from mixot.measure import MixingMeasure
-from mixot.methods import MLE, MMD, Method, Moments
+from mixot.methods import KS, MLE, MMD, Hellinger, Method, Moments, PhiDistance, Sinkhorn
 from mixot.mixture import Mixture
 from mixot.result import Fit
 from mixot.status import ConvergenceWarning, Status
 from mixot.transport import wasserstein
 
 __all__ = [
+    "KS",
     "MLE",
     "MMD",
     "ConvergenceWarning",
     "Fit",
+    "Hellinger",
+    "Intervals",
     "Method",
     "MixingMeasure",
     "Mixture",
     "Moments",
+    "PhiDistance",
+    "Sinkhorn",
     "Status",
+    "Stream",
+    "Unconstrained",
+    "background",
     "domains",
     "fit",
     "kernels",
+    "penalties",
     "replicate",
     "rkhs",
     "transport",

@@ -1,5 +1,6 @@
 """Small array helpers that every layer shares."""
 
+import copy
 import functools
 from typing import Any, TypeVar
 
@@ -11,6 +12,9 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
 T = TypeVar("T")
+
+# Wide enough for float32 sums and finite differences, too narrow for a forgotten atom.
+MASS_TOLERANCE = 2e-4
 
 
 def is_concrete(*trees: PyTree) -> bool:
@@ -70,6 +74,14 @@ def select(condition: Bool[ArrayLike, ""], if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def replaced(module: T, **fields: Any) -> T:
+    """A copy of an equinox module with other fields, which does not call its constructor."""
+    changed = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
 def members(tree: T, batch_shape: tuple[int, ...], index: Any) -> T:
     """Index the leading axes that every leaf has, and no others."""
     chosen = np.arange(np.prod(batch_shape, dtype=int)).reshape(batch_shape)[index]
@@ -112,9 +124,20 @@ def with_derivatives_of(value: Array, smooth: Array) -> Array:
     return frozen(value) + (smooth - frozen(smooth))
 
 
+def principal(x: Array, period: float | None) -> Array:
+    """x moved by whole periods to within half of one from zero. None is no period."""
+    return x if period is None else x - period * jax.lax.stop_gradient(jnp.floor(x / period + 0.5))
+
+
 def eps(array: Array) -> float:
     """The relative rounding error of the array's dtype."""
     return float(jnp.finfo(array.dtype).eps)
+
+
+def even_levels(count: int, dtype: Any) -> Array:
+    """One level in each of `count` equal strata, jittered against a period in the rows."""
+    stratum = jnp.arange(count, dtype=dtype)
+    return (stratum + (0.5 + stratum * 0.618034) % 1) / count
 
 
 def weighted_quantile_rows(weights: Array, levels: Array) -> Array:

@@ -4,7 +4,6 @@ Concrete input is checked in NumPy and raises. Traced input goes through the sam
 which become a flag.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,8 +12,11 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from mixot._arrays import as_numbers, is_concrete
+from mixot._joint import WithBackground
+from mixot._known import point_within, read_known
 from mixot._precision import check_precision
-from mixot.data import OBSERVED, Rows
+from mixot.background import Background
+from mixot.data import COVARIATES, LOWER, OBSERVED, UPPER, Intervals, Rows
 from mixot.kernels import Kernel
 from mixot.status import require
 
@@ -25,21 +27,43 @@ _BAD_WEIGHT = "weights are frequencies, which must be finite and not negative"
 
 
 def read_rows(
-    x: Any, kernel: Kernel, weights: Any = None, known: Any = None, window: Any = None
+    x: Any,
+    kernel: Kernel,
+    weights: Any = None,
+    known: Any = None,
+    window: Any = None,
+    background: Background | None = None,
+    masks: bool = False,
+    whole: bool = True,
 ) -> tuple[Rows, Valid]:
     """Checked rows whose weights are still frequencies, and whether traced ones passed.
 
     Args:
         window: Bounds (lower, upper) within which x must lie.
+        background: It may cover rows that lie outside the kernel's support.
+        masks: Whether traced rows should carry a mask of their missing cells, if that is cheap.
+        whole: False for one block of the data, which is only checked row by row, and not rounded.
     """
-    x = _shape_rows(as_numbers(x, "x"), kernel)
+    intervals = x if isinstance(x, Intervals) else None
+    x = _shape_rows(as_numbers(x, "x") if intervals is None else intervals.lower, kernel)
     known = read_known(known, kernel, x.shape[:1], x.shape[1:])
     weights = np.ones(len(x)) if weights is None else _read_weights(weights, len(x))
-    xp: Any = np if is_concrete(x, weights, known) else jnp
+    if (window is not None or intervals is not None) and x[0].size > 1:
+        raise NotImplementedError("truncation= and Intervals need data with one column.")
 
-    missing = np.zeros((), bool)
-    if is_concrete(x) and kernel.marginalises and x.ndim == 2 and x.shape[1] > 1:
-        missing = np.isnan(x)
+    missing, conditions, ends = np.zeros((), bool), {}, {}
+    if OBSERVED in known:
+        missing = ~known.pop(OBSERVED)
+    if intervals is not None:
+        x, ends, vacuous, conditions = _read_intervals(intervals, x.shape, kernel, known, window)
+        missing = missing | vacuous
+    xp: Any = np if is_concrete(x, weights, known, missing) else jnp
+    kernel = model = kernel.sized_for_rows(xp.where(missing, 0, x) if missing.ndim else x, known)
+    if background is not None:
+        model = WithBackground(kernel, background.beside(kernel, x.shape[1:]))
+
+    if model.marginalises and x[0].size > 1 and (is_concrete(x) or (masks and model.masks_freely)):
+        missing = missing | (x != x)
     if "scale" in known:
         # An infinite error says nothing about its cell.
         useless = known["scale"] == np.inf
@@ -49,71 +73,56 @@ def read_rows(
 
     counted = weights > 0
     with np.errstate(invalid="ignore"):
-        conditions = {
+        conditions |= {
             "x must not be missing (NaN) here; drop the row": x == x,
             "x must be finite, not inf; drop the row": abs(x) != np.inf,
             **kernel.known_conditions(known),
-            **{f'known["{name}"] must be finite': v < np.inf for name, v in known.items()},
-            **kernel.support(x, known),
+            **{f'known["{n}"] must be finite': _finite(n, v, x.shape) for n, v in known.items()},
+            **model.support(x, known),
         }
         if window is not None:
-            if x[0].size > 1:
-                raise NotImplementedError("truncation= needs data with one column.")
             conditions["x must lie within truncation"] = (x >= window[0]) & (x <= window[1])
     valid = _require_rows((weights >= 0) & (weights < np.inf), weights, _BAD_WEIGHT)
     usable = _all_cells(missing | (abs(x) < _FAR)).copy()
     for description, holds in conditions.items():
         holds = _all_cells(holds | missing)
-        valid &= _require_rows(holds | ~counted, x, description, known)
+        valid &= _require_rows(holds | ~counted, x, description, known | ends)
         usable &= holds
 
     if missing.ndim:
         weights = xp.where(_all_cells(missing), 0, weights)
         usable &= ~_all_cells(missing)
-    valid &= require(weights.sum() > 0, "No row of x carries information: all weights are zero.")
-    if missing.ndim == 2 and missing.any():
-        x, known[OBSERVED] = _fill_missing(x, missing, weights), ~missing
-    if is_concrete(x, weights):
-        check_precision(x, weights, kernel)
+    if whole:
+        valid &= require(
+            weights.sum() > 0, "No row of x carries information: all weights are zero."
+        )
+    if missing.ndim == 2 and x.shape[1] > 1 and (not is_concrete(missing) or missing.any()):
+        seen = weights[:, None] * ~missing
+        if whole:
+            valid &= require(
+                seen.sum(0) > 0, "A column of x is missing (NaN) in every row. Drop it."
+            )
+        x, known[OBSERVED] = _fill_missing(x, missing, seen), ~missing
+    if whole and is_concrete(x, weights):
+        check_precision(x, weights, kernel, known)
 
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype) if whole else x.dtype
     with np.errstate(over="ignore"):
         rows = jax.tree.map(
-            lambda a: xp.asarray(a, bool if a.dtype == bool else dtype), Rows(x, weights, known)
+            lambda a: xp.asarray(a, bool if a.dtype == bool else dtype),
+            Rows(x, weights, known | ends),
         )
     if is_concrete(counted, missing) and counted.all() and not missing.any():
         return rows, valid
     # A row without weight keeps its value where it can, for the derivative in that weight.
+    xp = xp if is_concrete(usable) else jnp
     index = xp.where(usable | (weights > 0), xp.arange(len(x)), xp.argmax(weights))
-    return rows.take(index, rows.weights), valid
+    return jax.tree.map(xp.asarray, rows).take(index, rows.weights), valid
 
 
-def read_known(
-    known: Any, kernel: Kernel, leading: tuple[int, ...], shape: tuple[int, ...]
-) -> dict[str, Any]:
-    """Each known value with an entry for every cell of rows of this `shape`."""
-    if known is None:
-        return {}
-    if not isinstance(known, Mapping):
-        raise TypeError('known must be a dict of values for each row, such as {"scale": errors}.')
-    values = {}
-    for name, value in known.items():
-        if name not in kernel.known_names:
-            takes = " or ".join(map(repr, kernel.known_names)) or "no known values"
-            raise ValueError(f"known has {name!r}, but {type(kernel).__name__} takes {takes}.")
-        value = as_numbers(value, f"known[{name!r}]")
-        if value.shape in (leading, (*leading, 1)):
-            value = value.reshape(leading + (1,) * len(shape))
-        elif value.shape not in ((), leading + shape):
-            raise ValueError(
-                f"known[{name!r}] has shape {value.shape}, but x has shape {leading + shape}. "
-                "Give one value for each row."
-            )
-        values[name] = value.__array_namespace__().broadcast_to(value, leading + shape)
-    return values
-
-
-def read_truncation(truncation: Any) -> tuple[tuple[Any, Any], Valid]:
+def read_truncation(truncation: Any) -> tuple[tuple[Any, Any] | None, Valid]:
+    if truncation is None:
+        return None, True
     if not isinstance(truncation, tuple | list) or len(truncation) != 2:
         raise ValueError("truncation must be a pair (lower, upper), with None for an open end.")
     lower, upper = (
@@ -124,18 +133,49 @@ def read_truncation(truncation: Any) -> tuple[tuple[Any, Any], Valid]:
 
 
 def compact(rows: Rows, kernel: Kernel) -> Rows:
-    """Concrete rows at one of a few lengths, so that nearby sizes share a compilation."""
+    """Concrete rows at one of a few lengths, so that nearby sizes share a compilation.
+
+    Discrete and censored rows become a frequency table.
+    """
     if not is_concrete(rows):
         return rows
     index = np.flatnonzero(rows.weights)
     weights = rows.weights[index]
-    if kernel.discrete and rows.x.ndim == 1 and not rows.known:
-        _, first, inverse = np.unique(rows.x[index], return_index=True, return_inverse=True)
+    if (kernel.discrete or LOWER in rows.known) and COVARIATES not in rows.known:
+        cells = np.column_stack([a[index] for a in (rows.x, *rows.known.values())])
+        # NumPy sorts rows far faster as strings of bytes.
+        kind = cells.dtype if cells.shape[1] == 1 else f"V{cells[0].nbytes}"
+        table = np.ascontiguousarray(cells).view(kind).ravel()
+        _, first, inverse = np.unique(table, return_index=True, return_inverse=True)
         index, weights = index[first], np.bincount(inverse, weights).astype(weights.dtype)
-    octave = 1 << len(index).bit_length()
-    stride = max(octave // (4 if octave <= 4096 else 32), 128)
-    padding = (0, -len(index) % stride)
+    padding = (0, padded_length(len(index)) - len(index))
     return rows.take(np.pad(index, padding, "edge"), np.pad(weights, padding))  # pyright: ignore
+
+
+def padded_length(count: int) -> int:
+    octave = 1 << count.bit_length()
+    return count + -count % max(octave // (4 if octave <= 4096 else 32), 128)
+
+
+def _read_intervals(
+    intervals: Intervals, shape: tuple[int, ...], kernel: Kernel, known: dict, window: Any
+) -> tuple[Any, dict[str, Any], Any, dict[str, Any]]:
+    """A point in each, their ends, those that say nothing, and the conditions on them."""
+    lower, upper = intervals.lower.reshape(shape), intervals.upper.reshape(shape)
+    xp: Any = np if is_concrete(lower, upper, window) else jnp
+    conditions = {"Intervals need lower <= upper. An open end is inf, not NaN": lower <= upper}
+    if window is not None:
+        lower, upper = (
+            f(a, b).astype(a.dtype)
+            for f, a, b in zip((xp.maximum, xp.minimum), (lower, upper), window, strict=True)
+        )
+        conditions["An interval must overlap truncation"] = lower <= upper
+    if kernel.discrete:
+        holds = (xp.ceil(lower) <= upper) | (lower == upper)
+        conditions["An interval of a discrete kernel must hold a whole number"] = holds
+    with np.errstate(invalid="ignore"):
+        x, vacuous = point_within(lower, upper, kernel.sized_for_rows(upper, known), known)
+    return x, {LOWER: lower, UPPER: upper}, vacuous, conditions
 
 
 def _shape_rows(x: Any, kernel: Kernel) -> Any:
@@ -157,6 +197,11 @@ def _read_weights(weights: Any, count: int) -> Any:
     return weights.reshape(count)
 
 
+def _finite(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    holds = abs(value) < np.inf
+    return _all_cells(holds).reshape(-1, *(1,) * len(shape[1:])) if name == COVARIATES else holds
+
+
 def _all_cells(holds: Any) -> Any:
     if holds.ndim < 2:
         return holds
@@ -173,10 +218,10 @@ def _require_rows(holds: Any, values: Any, description: str, known: Any = None) 
     return require(holds, description)
 
 
-def _fill_missing(x: Any, missing: np.ndarray, weights: Any) -> Any:
-    """Missing cells at their column's mean, which only the starts look at."""
-    xp: Any = np if is_concrete(x, weights) else jnp
-    seen = weights[:, None] * ~missing
-    require(seen.sum(0) > 0, "A column of x is missing (NaN) in every row. Drop it.")
-    mean = (seen * xp.where(seen > 0, x, 0)).sum(0) / seen.sum(0)
-    return xp.where(missing, mean.astype(x.dtype), x)
+def _fill_missing(x: Any, missing: Any, seen: Any) -> Any:
+    """Missing cells at the value nearest their column's mean, which only the starts look at."""
+    xp: Any = np if is_concrete(x, seen) else jnp
+    present = xp.where(seen > 0, x, 0.5)
+    gaps = abs(present * seen.sum(0) - (seen * present).sum(0))
+    nearest = xp.argmin(xp.where(seen > 0, gaps, np.inf), 0)
+    return xp.where(missing, present[nearest, xp.arange(x.shape[1])], x)

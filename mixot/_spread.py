@@ -37,6 +37,15 @@ def global_spread(x: Float[Array, "n d"], weights: Float[Array, "n #d"]) -> Floa
     return jax.vmap(of_column, 1)(x, jnp.broadcast_to(weights, x.shape))
 
 
+def weighted_moments(
+    points: Float[Array, "d n"], weights: Float[Array, "m n"]
+) -> tuple[Float[Array, "m d"], Float[Array, "m d d"]]:
+    """The mean and covariance under each set of weights. These alone are not robust."""
+    mean = matmul(weights, points.T)
+    centred = points - mean[..., None]
+    return mean, matmul(centred * weights[:, None], centred.mT)
+
+
 def local_spread(x: Float[Array, " n"], weights: Float[Array, " n"]) -> Float[Array, ""]:
     """The median gap between smoothed quantiles, scaled to a normal's standard deviation.
 

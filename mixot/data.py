@@ -1,18 +1,50 @@
 """Weighted rows, the one form in which estimators see data."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mixot._arrays import as_numbers, is_concrete
 
 T = TypeVar("T")
 Known = dict[str, Array]
 
 # The entry of `known` that marks the cells of x which are not missing.
 OBSERVED = "observed"
+# The entries that hold the ends of a censored row, whose x is then some point between them.
+LOWER, UPPER = "lower", "upper"
+# The one entry with a shape of its own. The others have a value for each cell of x.
+COVARIATES = "covariates"
+# The entry that seeds a simulator's draws for each row.
+SEEDS = "seeds"
+
+
+def observed_only(cells: Array, known: Known) -> Array:
+    return jnp.where(known[OBSERVED], cells, 0) if OBSERVED in known else cells
+
+
+class Intervals(eqx.Module):
+    """Censored or binned rows, in place of x. Each lies between its ends, both included.
+
+    Equal ends mean an exact value, and an infinite end or None is open.
+    """
+
+    lower: Array
+    upper: Array
+
+    def __init__(self, lower: ArrayLike | None, upper: ArrayLike | None):
+        lower = as_numbers(-np.inf if lower is None else lower, "lower")
+        upper = as_numbers(np.inf if upper is None else upper, "upper")
+        if lower.shape != upper.shape and lower.ndim and upper.ndim:
+            raise ValueError(f"lower has shape {lower.shape}, but upper has shape {upper.shape}.")
+        xp: Any = np if is_concrete(lower, upper) else jnp
+        dtype = xp.result_type(*[end for end in (lower, upper) if end.ndim] or [lower])
+        self.lower, self.upper = (end.astype(dtype) for end in xp.broadcast_arrays(lower, upper))
 
 
 class Rows(eqx.Module):
@@ -35,6 +67,10 @@ class Rows(eqx.Module):
         return self.x.size // self.size
 
     @property
+    def covariates(self) -> int:
+        return self.known[COVARIATES].shape[1] if COVARIATES in self.known else 0
+
+    @property
     def cell_weights(self) -> Float[Array, "n d"]:
         """Each cell's share of its column's observed weight."""
         if OBSERVED not in self.known:
@@ -44,7 +80,7 @@ class Rows(eqx.Module):
 
     def width(self, k: int) -> int:
         """About how many numbers k atoms need for each row. Known values make it a matrix each."""
-        return k * self.columns ** (2 if self.known else 1)
+        return k * (self.columns ** (2 if self.known else 1) + self.covariates)
 
     def normalised(self) -> "Rows":
         """The rows with frequencies turned into shares."""

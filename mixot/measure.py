@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from mixot._arrays import as_numbers, is_concrete, members
-from mixot.domains import Domain, Record
+from mixot._arrays import MASS_TOLERANCE, as_numbers, frozen, is_concrete, members
+from mixot.domains import Domain, Real, Record
 from mixot.status import require
-
-# Wide enough for float32 sums and finite differences, too narrow for a forgotten atom.
-MASS_TOLERANCE = 2e-4
 
 
 class MixingMeasure(eqx.Module):
@@ -34,10 +31,7 @@ class MixingMeasure(eqx.Module):
 
     def __init__(self, weights: Any, atoms: Any, domain: Domain | None = None):
         weights = as_numbers(weights, "weights")
-        if isinstance(atoms, Mapping):
-            atoms = {name: as_numbers(value, f"atoms[{name!r}]") for name, value in atoms.items()}
-        else:
-            atoms = as_numbers(atoms, "atoms")
+        atoms = _read_atoms(atoms, "atoms")
         _check_shapes(weights, atoms)
         if is_concrete(weights):
             _check_weights(weights)
@@ -66,12 +60,14 @@ class MixingMeasure(eqx.Module):
             return f"MixingMeasure(weights={self.weights}, atoms={self.atoms})"
         if self.batch_shape or not is_concrete(self):
             return f"MixingMeasure(k={self.k}, batch_shape={self.batch_shape})"
-        fields = self.atoms if isinstance(self.atoms, Mapping) else {"atoms": self.atoms}
-        if isinstance(self.domain, Record):
-            fields = {name: fields[name] for name in self.domain.names}
+        domain = self.domain or plain_domain(self.atoms)
+        names = [name_of(path) for path in domain.paths]
         lines = ["MixingMeasure"]
-        for name, value in {"weights": self.weights, **fields}.items():
-            label = f"  {name:<11}"
+        for name, value in [
+            ("weights", self.weights),
+            *zip(names, domain.split(self.atoms), strict=True),
+        ]:
+            label = f"  {name:<{max(10, *map(len, names))}} "
             style = {"float_kind": "{:9.5g}".format}
             text = np.array2string(np.asarray(value), 100, prefix=label, formatter=style)  # pyright: ignore
             lines.append(label + text)
@@ -94,14 +90,16 @@ def conform(measure: MixingMeasure, domain: Domain, name: str) -> tuple[MixingMe
     """`measure` as one on `domain`, and whether its traced atoms lie there."""
     if not isinstance(measure, MixingMeasure):
         raise TypeError(f"{name} must be a MixingMeasure, not {type(measure).__name__}.")
-    names = domain.names if isinstance(domain, Record) else ()
-    given = tuple(measure.atoms) if isinstance(measure.atoms, Mapping) else ()
-    if set(given) != set(names):
-        wanted, found = (f"a dict of {sorted(n)}" if n else "an array" for n in (names, given))
+    wanted, found = (set(d.paths) for d in (domain, plain_domain(measure.atoms)))
+    if wanted != found:
+        wanted, found = (
+            "an array" if paths == {()} else f"a dict of {sorted(map(name_of, paths))}"
+            for paths in (wanted, found)
+        )
         raise ValueError(f"The kernel's atoms are {wanted}, but those of {name} are {found}.")
     values, valid = [], True
     for label, part, value in zip(
-        names or ("atoms",), domain.parts, domain.split(measure.atoms), strict=True
+        map(name_of, domain.paths), domain.parts, domain.split(measure.atoms), strict=True
     ):
         own = value.shape[measure.weights.ndim :]
         if own != part.shape and not math.prod(own) == math.prod(part.shape) == 1:
@@ -116,6 +114,38 @@ def conform(measure: MixingMeasure, domain: Domain, name: str) -> tuple[MixingMe
         valid &= require(holds, f"The {label} of {name} must be {part.requirement}.")
         values.append(value.reshape(shape))
     return assemble(measure.weights, domain.join(values), domain), valid
+
+
+def plain_domain(atoms: PyTree) -> Domain:
+    """Real numbers in the structure of these atoms."""
+    if isinstance(atoms, Mapping):
+        return Record({name: plain_domain(atoms[name]) for name in sorted(atoms)})
+    return Real()
+
+
+def name_of(path: tuple) -> str:
+    return ".".join(map(str, path)) or "atoms"
+
+
+def canonical_order(measure: MixingMeasure) -> Array:
+    """Atoms by their first coordinate, then their second, with the empty ones last.
+
+    Angles run anticlockwise from the widest gap between them, so a rotation keeps their order.
+    """
+    domain, present = measure.domain or plain_domain(measure.atoms), measure.weights > 0
+    first, *second = frozen(jax.vmap(domain.embed, out_axes=1)(measure.atoms)[:2])
+    if period := domain.parts[0].period:
+        ahead = (first - first[:, None]) % period
+        first = ahead[jnp.argmin(jnp.where(present, (ahead * present).max(1), jnp.inf))]
+    return jnp.lexsort((*second, first, ~present))
+
+
+def _read_atoms(atoms: Any, name: str) -> PyTree:
+    if isinstance(atoms, list | tuple) and any(isinstance(entry, Mapping) for entry in atoms):
+        atoms = dict(enumerate(atoms))
+    if isinstance(atoms, Mapping):
+        return {key: _read_atoms(value, f"{name}[{key!r}]") for key, value in atoms.items()}
+    return as_numbers(atoms, name)
 
 
 def _check_shapes(weights: Array, atoms: PyTree[Array]) -> None:

@@ -16,13 +16,17 @@ from mixot._arrays import (
     frozen,
     is_concrete,
     matmul,
+    replaced,
     weighted_quantile_rows,
     with_derivatives_of,
 )
 from mixot._density import mix
-from mixot._intake import read_known
-from mixot.data import OBSERVED, Known, Rows
+from mixot._joint import WithBackground, join
+from mixot._known import point_within, read_known
+from mixot.background import Background
+from mixot.data import LOWER, OBSERVED, UPPER, Intervals, Known, Rows
 from mixot.kernels import Kernel
+from mixot.kernels._masses import LOG_ZERO
 from mixot.measure import MixingMeasure, conform
 from mixot.status import require
 
@@ -33,31 +37,67 @@ class Mixture(eqx.Module):
     """A kernel mixed over a measure.
 
     Each method takes `known=`, as `fit` does. `x` may have any leading axes, and the batch axes
-    of the measure come before them in the result.
+    of the measure come before them in the result. It may be `Intervals`, except for `cdf`.
 
     Args:
         requires: The known values that every call must give.
+        background: A component of fixed density, from `mixot.background`.
+        background_weight: Its share of the rows. The measure's weights divide the rest.
     """
 
     kernel: Kernel
     measure: MixingMeasure
+    background: Background | None
+    background_weight: Array | None
     requires: tuple[str, ...] = eqx.field(static=True)
     row_shape: tuple[int, ...] = eqx.field(static=True)
     # `vmap` and `replicate` stack the kernel's arrays too, and these tell the new axes apart.
     _kernel_ranks: tuple[int, ...] = eqx.field(static=True, repr=False)
 
-    def __init__(self, kernel: Kernel, measure: MixingMeasure, requires: tuple[str, ...] = ()):
+    def __init__(
+        self,
+        kernel: Kernel,
+        measure: MixingMeasure,
+        requires: tuple[str, ...] = (),
+        *,
+        background: Background | None = None,
+        background_weight: ArrayLike | None = None,
+    ):
         if not isinstance(kernel, Kernel) or not isinstance(measure, MixingMeasure):
             raise TypeError(
                 "Mixture takes a kernel such as kernels.Normal(), then a MixingMeasure."
             )
         depth = measure.weights.ndim
         atom = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[depth:], a.dtype), measure.atoms)
+        kernel = kernel.sized_for_atom(atom)
         self.row_shape = kernel.row_shape(kernel.columns_of(atom))
         self.measure, _ = conform(measure, kernel.domain(self.row_shape), "the measure")
         self.kernel = kernel
         self.requires = requires
-        self._kernel_ranks = tuple(a.ndim for a in jax.tree.leaves(kernel) if eqx.is_array(a))
+        self.background = self.background_weight = None
+        if background is not None or background_weight is not None:
+            if not isinstance(background, Background) or background_weight is None:
+                raise TypeError(
+                    "Give both background=, from mixot.background, and background_weight=."
+                )
+            weight = as_numbers(background_weight, "background_weight")
+            require(~((weight < 0) | (weight > 1)), "background_weight must be between 0 and 1.")
+            self.background = background.beside(kernel, self.row_shape)
+            self.background_weight = jnp.broadcast_to(weight, measure.batch_shape).astype(
+                measure.weights.dtype
+            )
+        arrays = filter(eqx.is_array, jax.tree.leaves((kernel, self.background)))
+        self._kernel_ranks = tuple(a.ndim for a in arrays)
+
+    def joint(self) -> "Mixture":
+        """The same law as a plain mixture, whose last atom is the background if there is one."""
+        if self.background is None or self.background_weight is None:
+            return self
+        kernel = WithBackground(self.kernel, self.background)
+        measure = join(self.measure, self.background_weight)
+        return replaced(
+            self, kernel=kernel, measure=measure, background=None, background_weight=None
+        )
 
     def member_kernels(self) -> Kernel:
         """The kernel, with the measure's batch axes in front of each of its arrays."""
@@ -74,33 +114,33 @@ class Mixture(eqx.Module):
 
     def log_prob(self, x: ArrayLike, known: Any = None) -> Array:
         """log p_G(x), which is -inf outside the support. Missing cells are marginalised."""
-        return self._over_rows(_log_prob, x, known)
+        return self.joint()._over_rows(_log_prob, x, known)
 
     def responsibilities(self, x: ArrayLike, known: Any = None) -> Array:
-        """The probability that each row came from each atom, with k as the last axis."""
-        return self._over_rows(_responsibilities, x, known)
+        """The probability that each row came from each atom, and last from any background."""
+        return self.joint()._over_rows(_responsibilities, x, known)
 
     def posterior_mean(self, x: ArrayLike, known: Any = None) -> PyTree[Array]:
-        """E[θ | x] for each row, in the structure of the atoms."""
+        """E[θ | x] for each row, in the structure of the atoms, given that it is no background."""
         return self._over_rows(_posterior_mean, x, known)
 
     def cdf(self, x: ArrayLike, known: Any = None) -> Array:
         """P(X ≤ x), on the line."""
         self._require_line("cdf")
-        return self._over_rows(_cdf, x, known)
+        return self.joint()._over_rows(_cdf, x, known)
 
     def quantile(self, p: ArrayLike, known: Any = None) -> Array:
         """The least x whose cdf is at least p, on the line."""
         self._require_line("quantile")
         levels = as_numbers(p, "p")
         require((levels >= 0) & (levels <= 1), "p must be between 0 and 1.")
-        return self._over_rows(_quantile, levels, known)
+        return self.joint()._over_rows(_quantile, levels, known)
 
     def sample(self, key: PRNGKeyArray, n: int, known: Any = None) -> Array:
         """n independent rows, as floats. Derivatives pass through the atoms, not the weights."""
         if operator.index(n) < 0:
             raise ValueError(f"n must not be negative, but it is {n}.")
-        return _sample(self, key, operator.index(n), self._read_known(known, (n,)))
+        return _sample(self.joint(), key, operator.index(n), self._read_known(known, (n,)))
 
     def _require_line(self, name: str) -> None:
         if math.prod(self.row_shape) != 1:
@@ -111,12 +151,16 @@ class Mixture(eqx.Module):
         for name in self.requires:
             if name not in known:
                 raise ValueError(f"This mixture was fitted with known[{name!r}], so pass it here.")
+        self.kernel.sized_for_rows(None, known)
         for description, holds in self.kernel.known_conditions(known).items():
             require(holds, f"{description}.")
         return known
 
     def _over_rows(self, function: RowFunction, x: Any, known: Any) -> PyTree[Array]:
-        x = as_numbers(x, "x")
+        intervals = x if isinstance(x, Intervals) and function is not _cdf else None
+        if intervals is not None:
+            self._require_line("Intervals")
+        x = as_numbers(x, "x") if intervals is None else intervals.lower
         if math.prod(self.row_shape) == 1:
             leading = x.shape[:-1] if x.ndim == 2 and x.shape[1] == 1 else x.shape
         elif x.shape[-1:] == self.row_shape:
@@ -124,14 +168,24 @@ class Mixture(eqx.Module):
         else:
             raise ValueError(f"x must have {self.row_shape[0]} columns, not shape {x.shape}.")
         known = self._read_known(known, leading)
-        cells = jax.tree.map(lambda a: a.reshape(math.prod(leading), *self.row_shape), (x, known))
-        x, known = cells
-        if self.kernel.marginalises:
+        known = jax.tree.map(
+            lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), known
+        )
+        x = x.reshape(math.prod(leading), *self.row_shape)
+        if intervals is not None:
+            lower, upper = x, intervals.upper.reshape(x.shape)
+            require(lower <= upper, "Intervals need lower <= upper.")
+            x, _ = point_within(lower, upper, self.kernel, known)
+            known |= {LOWER: lower, UPPER: upper}
+        elif self.kernel.marginalises:
+            masked = self.kernel.masks_freely or OBSERVED in known
             missing = known.get("scale", 0) == math.inf
+            missing = missing | ~known.pop(OBSERVED) if OBSERVED in known else missing
             missing = missing | (x != x) if math.prod(self.row_shape) > 1 else missing
             # Traced rows take the shared factorisation, unless their errors rule it out anyway.
-            if "scale" in known or (is_concrete(missing) and jnp.ndim(missing) and missing.any()):
-                x = jnp.where(missing, 0, x)
+            needed = jnp.ndim(missing) and (missing.any() if is_concrete(missing) else masked)
+            if "scale" in known or needed:
+                x = jnp.where(missing, 0 if self.kernel.discrete else 0.5, x)
                 known = {name: jnp.where(missing, 1, value) for name, value in known.items()}
                 known[OBSERVED] = ~missing
         return _apply(function, self, x, known, leading)
@@ -185,10 +239,13 @@ def _sample(mixture: Mixture, key: PRNGKeyArray, n: int, known: Known) -> Array:
 
 
 def _component_logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
+    if LOWER in known:
+        logs = jax.vmap(kernel.log_likelihood, (None, 0, None))(x, measure.atoms, known)
+        return jnp.where(logs < LOG_ZERO / 2, -jnp.inf, logs)
     logs = jax.vmap(kernel.log_density, (None, 0, None))(x, measure.atoms, known)
     outside = jnp.isinf(x).any()
     for holds in kernel.support(x, known).values():
-        outside |= ~(holds | (x != x)).all()
+        outside |= ~(holds | (x != x) | ~jnp.asarray(known.get(OBSERVED, True))).all()
     return jnp.where(outside, -jnp.inf, logs)
 
 
@@ -196,7 +253,7 @@ def _log_prob(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) ->
     logs = _component_logs(kernel, measure, x, known)
     impossible = ((logs == -jnp.inf) | (measure.weights == 0)).all()
     value = mix(measure.weights, jnp.where(impossible, 0, logs)[:, None])[0][0]
-    if type(kernel).smooth_log_density is not Kernel.smooth_log_density:
+    if kernel.overrides("smooth_log_density") and LOWER not in known:
         smooth = jax.vmap(kernel.smooth_log_density, (None, 0, None))(x, measure.atoms, known)
         value = with_derivatives_of(value, mix(measure.weights, smooth[:, None])[0][0])
     return jnp.where(impossible, -jnp.inf, value)
@@ -209,11 +266,12 @@ def _responsibilities(kernel: Kernel, measure: MixingMeasure, x: Array, known: K
 
 def _posterior_mean(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> PyTree:
     shares = _responsibilities(kernel, measure, x, known)
-    return jax.tree.map(lambda a: jnp.tensordot(shares, a, 1, precision="highest"), measure.atoms)
+    assert measure.domain is not None
+    return measure.domain.map(lambda part, a: part.average(shares, a), measure.atoms)
 
 
 def _tails(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> tuple[Array, Array]:
-    below, above = kernel.extended_tails(measure.atoms, x, known)
+    below, above = jax.vmap(kernel.extended_tails, (None, 0, None))(x, measure.atoms, known)
     return matmul(measure.weights, below), matmul(measure.weights, above)
 
 

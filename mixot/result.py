@@ -19,7 +19,7 @@ class Fit(eqx.Module):
         mixture: The kernel with the estimated measure. It is NaN if the input was invalid.
         status: A `Status` code.
         objective: The minimised loss per unit of weight.
-        log_likelihood: The total, at the estimate.
+        log_likelihood: The total, at the estimate, without any penalty. NaN for a simulator.
         n: The sum of the weights.
         parameter_count: The free parameters: not the fixed ones, and a shared one once.
         stationarity: The scaled length of the projected gradient, which `tolerance` bounds.
@@ -40,6 +40,11 @@ class Fit(eqx.Module):
     @property
     def measure(self) -> MixingMeasure:
         return self.mixture.measure
+
+    @property
+    def background_weight(self) -> Float[Array, "*batch"] | None:
+        """The background's share of the rows, if the fit had one."""
+        return self.mixture.background_weight
 
     @property
     def converged(self) -> Bool[Array, "*batch"]:
@@ -65,7 +70,9 @@ class Fit(eqx.Module):
     def __repr__(self) -> str:
         if not eqx.is_array(self.status) or self.status.ndim or not is_concrete(self):
             return f"Fit(batch_shape={getattr(self.status, 'shape', None)})"
+        share = self.background_weight
+        background = "" if share is None else f", background {share:.4g}"
         return (
             f"Fit: {self.message}\n  log-likelihood {self.log_likelihood:.4f}, "
-            f"BIC {self.bic:.4f}, n {self.n:g}\n{self.measure!r}"
+            f"BIC {self.bic:.4f}, n {self.n:g}{background}\n{self.measure!r}"
         )

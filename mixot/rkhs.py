@@ -1,73 +1,141 @@
-"""Reproducing kernels for MMD, with their expectations under the laws of a difference."""
+"""Reproducing kernels for MMD.
 
-import math
+Each is a positive mixture of Gaussians of several widths, so whatever has a closed form for
+the Gaussian has one for all, in any dimension. Add them with `+` and weight them with `*`.
+"""
+
+import abc
+import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import erfc
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
-from mixot._arrays import frozen
+from mixot import _bumps
+from mixot._arrays import as_numbers
+from mixot.status import require
 
-_FREQUENCIES = 32
+Scalar = Float[Array, ""]
+_MATERN_TERMS = 28
 
 
-class Gaussian(eqx.Module):
-    """ker(x, y) = exp(-|x - y|² / 2γ²), where the bandwidth γ may differ by column.
+def _positive(value: ArrayLike, name: str) -> Array:
+    value = as_numbers(value, name).reshape(())
+    require((value > 0) & (value < np.inf), f"{name} must be positive and finite.")
+    return value
 
-    Each method gives E ker(D, 0) for one law of the difference D.
+
+class ReproducingKernel(eqx.Module):
+    """ker(x, y), a function of r = |x - y| / γ. The bandwidth γ may differ by column."""
+
+    @abc.abstractmethod
+    def mix(self, gaussian: Callable[[Array], Scalar], bandwidth: Array) -> Scalar:
+        """An expectation of ker, from that of the Gaussian as a function of its bandwidth."""
+
+    @property
+    def terms(self) -> int:
+        """How many Gaussians it mixes."""
+        return 1
+
+    def __call__(self, x: ArrayLike, y: ArrayLike, bandwidth: ArrayLike = 1.0) -> Scalar:
+        gap = jnp.subtract(x, y) * 1.0
+        return self.mix(
+            lambda width: _bumps.of_point(gap, width), jnp.asarray(bandwidth, gap.dtype)
+        )
+
+    def __add__(self, other: "ReproducingKernel") -> "Sum":
+        return Sum((self, other))
+
+    def __mul__(self, weight: Any) -> "Sum":
+        return Sum((self,), (weight,))
+
+    __rmul__ = __mul__
+
+
+class Gaussian(ReproducingKernel):
+    """exp(-r² / 2).
+
+    Args:
+        scale: Multiplies the bandwidth, so that the terms of a sum can differ in width.
     """
 
-    def of_normal(self, mean: Array, covariance: Array, bandwidth: Array) -> Float[Array, ""]:
-        """D is normal, with a full covariance matrix or its diagonal."""
-        mean = mean / bandwidth
-        if covariance.ndim < 2:
-            variance = jnp.broadcast_to(1 + covariance / bandwidth**2, mean.shape)
-            return jnp.exp(-0.5 * jnp.sum(mean**2 * (1 / variance) + jnp.log(variance)))
-        bandwidth = jnp.broadcast_to(bandwidth, mean.shape)
-        identity = jnp.eye(len(mean), dtype=mean.dtype)
-        factor = jnp.linalg.cholesky(identity + covariance / jnp.outer(bandwidth, bandwidth))
-        whitened = (solve_triangular(factor, identity, lower=True) * mean).sum(1)
-        return jnp.exp(-0.5 * jnp.sum(whitened**2) - jnp.log(jnp.diag(factor)).sum())
+    scale: Array
 
-    def of_exponential(self, rate: Array, x: Array, bandwidth: Array) -> Float[Array, ""]:
-        """D = Y - x, where Y is exponential: the exponentially modified normal density."""
-        rate, x = rate * bandwidth, x / bandwidth
-        u = (rate - x) / math.sqrt(2)
-        far = u > 4
-        # Laplace's continued fraction for erfcx keeps its derivatives free of cancellation.
-        large = fraction = jnp.where(far, u, 4)
-        for depth in range(16, 0, -1):
-            fraction = large + depth / 2 / fraction
-        tail = jnp.exp(-0.5 * x**2) / (math.sqrt(math.pi) * fraction)
-        body = jnp.exp(jnp.where(far, 0, rate * (rate / 2 - x))) * erfc(u)
-        return rate * math.sqrt(math.pi / 2) * jnp.where(far, tail, body)
+    def __init__(self, scale: ArrayLike = 1.0):
+        self.scale = _positive(scale, "scale")
 
-    def of_integer(
-        self,
-        log_characteristic: Callable[[Array], tuple[Array, Array]],
-        mean: Array,
-        variance: Array,
-        bandwidth: Array,
-    ) -> Float[Array, ""]:
-        """D is an integer with light tails, given by the log modulus and phase of its transform.
-
-        The midpoint rule at spacing 2π/P is exact but for copies of D shifted by P. So P follows
-        the width of D, and a D that is over P/2 from zero contributes nothing.
-        """
-        width = jnp.sqrt(frozen(variance + bandwidth**2))
-        period = jnp.maximum(2 * _FREQUENCIES, 20 * width)
-        w = (jnp.arange(_FREQUENCIES, dtype=width.dtype) + 0.5) * (2 * math.pi / period)
-        log_modulus, phase = log_characteristic(w)
-        terms = _lattice_spectrum(w, bandwidth) * jnp.exp(log_modulus) * jnp.cos(phase)
-        return jnp.where(abs(mean) < period / 2, 2 * terms.sum() / period, 0)
+    def mix(self, gaussian: Callable[[Array], Scalar], bandwidth: Array) -> Scalar:
+        return gaussian(bandwidth * jnp.asarray(self.scale, bandwidth.dtype))
 
 
-def _lattice_spectrum(w: Array, bandwidth: Array) -> Array:
-    """Σ_j ker(j, 0) cos(jw), by whichever side of Poisson's summation formula is shorter."""
-    j = jnp.arange(-4, 5, dtype=w.dtype)[:, None]
-    direct = jnp.exp(-0.5 * (j / bandwidth) ** 2) * jnp.cos(j * w)
-    images = jnp.exp(-0.5 * (bandwidth * (w + 2 * math.pi * j)) ** 2)
-    return jnp.where(bandwidth < 0.5, direct, math.sqrt(2 * math.pi) * bandwidth * images).sum(0)
+class Matern(ReproducingKernel):
+    """Matérn's kernel of smoothness ν ≥ 1/2: (1 + √3 r) exp(-√3 r) at ν = 3/2.
+
+    It is the mean of exp(-r² / 2u) for u ~ Gamma(ν, ν), which is taken by quadrature to 1e-6.
+    """
+
+    smoothness: float = eqx.field(static=True)
+    scale: Array
+
+    def __init__(self, smoothness: float = 1.5, scale: ArrayLike = 1.0):
+        if not 0.5 <= smoothness < np.inf:
+            raise ValueError(f"smoothness must be finite and at least 0.5, not {smoothness}.")
+        self.smoothness = float(smoothness)
+        self.scale = _positive(scale, "scale")
+
+    @property
+    def terms(self) -> int:
+        return _MATERN_TERMS
+
+    def mix(self, gaussian: Callable[[Array], Scalar], bandwidth: Array) -> Scalar:
+        weights, widths = (jnp.asarray(a, bandwidth.dtype) for a in _gamma_rule(self.smoothness))
+        bandwidth = bandwidth * jnp.asarray(self.scale, bandwidth.dtype)
+        return jnp.sum(weights * jax.vmap(lambda width: gaussian(bandwidth * width))(widths))
+
+
+class Laplace(Matern):
+    """exp(-r), which is Matérn's kernel at ν = 1/2."""
+
+    def __init__(self, scale: ArrayLike = 1.0):
+        super().__init__(0.5, scale)
+
+
+class Sum(ReproducingKernel):
+    """A positively weighted sum of reproducing kernels."""
+
+    parts: tuple[ReproducingKernel, ...]
+    weights: tuple[Array, ...]
+
+    def __init__(self, parts: Any, weights: Any = None):
+        self.parts = tuple(parts)
+        if not self.parts or not all(isinstance(p, ReproducingKernel) for p in self.parts):
+            raise TypeError("A sum takes reproducing kernels, such as rkhs.Gaussian().")
+        weights = [1.0] * len(self.parts) if weights is None else weights
+        self.weights = tuple(
+            _positive(w, "A weight") for w, _ in zip(weights, self.parts, strict=True)
+        )
+
+    @property
+    def terms(self) -> int:
+        return sum(part.terms for part in self.parts)
+
+    def mix(self, gaussian: Callable[[Array], Scalar], bandwidth: Array) -> Scalar:
+        terms = (
+            jnp.asarray(weight, bandwidth.dtype) * part.mix(gaussian, bandwidth)
+            for weight, part in zip(self.weights, self.parts, strict=True)
+        )
+        return functools.reduce(operator.add, terms)
+
+
+def _gamma_rule(shape: float) -> tuple[np.ndarray, np.ndarray]:
+    """Weights and √u for Gamma(shape, shape): the trapezoid rule, stretched over small u."""
+    s = np.linspace(-4.6 if shape < 1 else -4.0, 3.6 if shape < 1 else 4.4, _MATERN_TERMS)
+    stretch = np.exp(-s - 1.7) if shape < 1 else 0.1 * np.exp(-s)
+    log_u = (s - stretch) / np.sqrt(max(shape, 1) ** 0.92)
+    weights = (1 + stretch) * np.exp(shape * (log_u - np.expm1(log_u)))
+    return weights / weights.sum(), np.exp(log_u / 2)

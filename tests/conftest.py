@@ -21,3 +21,13 @@ def release_programs():
     """Compiled programs would otherwise pile up to the system's limit on memory mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def unoptimised(request):
+    """Compiling is most of these tests' time. The slow ones run the fully optimised code."""
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    jax.config.update(name, request.node.get_closest_marker("slow") is None)
+    yield
+    jax.config.update(name, before)

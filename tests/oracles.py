@@ -1,6 +1,7 @@
 """Independent computations in SciPy and float64, to check mixot against."""
 
 import jax
+import laws
 import numpy as np
 from scipy import optimize, special, stats
 
@@ -43,14 +44,13 @@ def components(kernel, atoms, known=None):
             return [stats.binom(np.int64(known.get("trials", kernel.trials)), a) for a in atoms]
         case kernels.Exponential():
             return [stats.expon(scale=1 / a) for a in atoms]
-    raise TypeError(kernel)
+    return laws.components(kernel, atoms, known, components)
 
 
 def log_prob(kernel, measure, x, known=None):
     x, weights = np.asarray(x, np.float64), as_float64(measure.weights)
-    laws = components(kernel, measure.atoms, known)
-    logs = np.array([law.logpmf(x) if kernel.discrete else law.logpdf(x) for law in laws])
-    logs = logs.reshape(len(laws), -1)[weights > 0]
+    logs = np.array([laws.log_density(law, x) for law in components(kernel, measure.atoms, known)])
+    logs = logs.reshape(len(weights), -1)[weights > 0]
     return special.logsumexp(logs, 0, b=weights[weights > 0, None] / weights.sum())
 
 

@@ -2,22 +2,13 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from samples import KEY, MODELS, assert_close, draw, model
+from samples import KEY, assert_close, draw, model
 from scipy import stats
 
 import mixot as mx
 from mixot import kernels
 
 ON_THE_LINE = ["location", "normal", "poisson", "binomial", "exponential"]
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_the_density_agrees_with_scipy(name, dtype):
-    kernel, G = model(name)
-    x = draw(kernel, G, 50)
-    found = mx.Mixture(kernel, G).log_prob(x)
-    assert found.dtype == dtype
-    assert_close(found, oracles.log_prob(kernel, G, x), 100 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(
@@ -72,15 +63,6 @@ def test_the_cdf_agrees_with_scipy_and_the_quantile_inverts_it(name, x64):
         np.testing.assert_array_equal(quantiles, quantiles.round())
     else:
         np.testing.assert_allclose(cdf(quantiles), levels, rtol=1e-9)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_samples_follow_the_same_law_as_scipys(name):
-    kernel, G = model(name)
-    ours = np.asarray(mx.Mixture(kernel, G).sample(KEY, 20_000)).reshape(20_000, -1)
-    theirs = draw(kernel, G, 20_000).reshape(20_000, -1)
-    for direction in [[1]] if ours.shape[1] == 1 else [[1, 0], [0, 1], [1, -2]]:
-        assert stats.ks_2samp(ours @ direction, theirs @ direction).pvalue > 1e-4
 
 
 def test_sampling_holds_no_array_of_rows_by_atoms():

@@ -46,7 +46,7 @@ class Binomial(CountKernel):
         return super().support(x, known) | within
 
     def known_conditions(self, known: dict[str, Any]) -> dict[str, Any]:
-        if not known:
+        if "trials" not in known:
             return {}
         holds = is_count(known["trials"]) & (known["trials"] < np.inf)
         return {'known["trials"] must be a whole number, and not negative': holds}
@@ -89,6 +89,9 @@ class Binomial(CountKernel):
         trials, sine = self._trials(known), jnp.sin(w / 2) ** 2
         log_modulus = jnp.log1p(-4 * atom * (1 - atom) * sine) / 2
         return trials * log_modulus, trials * jnp.arctan2(atom * jnp.sin(w), 1 - 2 * atom * sine)
+
+    def highest_power(self, rows: Rows) -> Any:
+        return self._trials(rows.known)
 
     def variance_function(self, known: Known) -> tuple[Any, Any, Any]:
         inverse = 1 / self._trials(known)

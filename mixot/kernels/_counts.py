@@ -2,20 +2,30 @@
 
 import abc
 import math
-from typing import Any
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
+from mixot import _bumps
 from mixot._arrays import eps, with_derivatives_of
 from mixot.data import Known
-from mixot.kernels._base import MeanKernel, Scalar
-from mixot.rkhs import Gaussian
+from mixot.domains import Atom
+from mixot.kernels._base import Scalar
+from mixot.kernels._means import MeanKernel
 
 
 def is_count(value: Any) -> Any:
     return (value >= 0) & (value == value.round())
+
+
+def count_conditions(x: Any) -> dict[str, Any]:
+    return {
+        "x must be a count, which cannot be negative": x >= 0,
+        "x must be a count, which is a whole number (an integer)": x == x.round(),
+    }
 
 
 def off_zero(mean: Array) -> Array:
@@ -48,37 +58,37 @@ def log_poisson_at_mean(x: Array) -> Array:
 class CountKernel(MeanKernel):
     """A kernel on the integers whose atoms are means, with MMD by its characteristic function."""
 
-    discrete = True
+    discrete = interpolates = True
+    # Heavier tails need more.
+    frequencies: ClassVar[int] = 32
 
     @abc.abstractmethod
-    def log_characteristic(self, w: Array, atom: Array, known: Known) -> tuple[Array, Array]:
+    def log_characteristic(self, w: Array, atom: Atom, known: Known) -> tuple[Array, Array]:
         """The log modulus and the phase of E exp(iwX)."""
 
+    def characteristic(self, w: Array, atom: Atom, known: Known) -> Array:
+        return jnp.exp(jax.lax.complex(*self.log_characteristic(w, atom, known)))
+
     def support(self, x: Any, known: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "x must be a count, which cannot be negative": x >= 0,
-            "x must be a count, which is a whole number (an integer)": x == x.round(),
-        }
+        return count_conditions(x)
 
-    def from_mean(self, mean: Array) -> Array:
-        return mean
+    def extent(self, known: Known) -> tuple[Any, Any]:
+        return 0.0, jnp.inf
 
-    def rkhs_mean(
-        self, rkhs: Gaussian, bandwidth: Array, x: Array, atom: Array, known: Known
-    ) -> Scalar:
+    def rkhs_mean(self, bandwidth: Array, x: Array, atom: Atom, known: Known) -> Scalar:
         def of_difference(w: Array) -> tuple[Array, Array]:
             log_modulus, phase = self.log_characteristic(w, atom, known)
             return log_modulus, phase - w * x
 
         mean, variance = self.mean_and_variance(atom, known)
-        return rkhs.of_integer(of_difference, mean - x, variance, bandwidth)
+        return _bumps.of_integer(of_difference, mean - x, variance, bandwidth, self.frequencies)
 
-    def rkhs_product(
-        self, rkhs: Gaussian, bandwidth: Array, atom: Array, other: Array, known: Known
-    ) -> Scalar:
+    def rkhs_product(self, bandwidth: Array, atom: Atom, other: Atom, known: Known) -> Scalar:
         def of_difference(w: Array) -> tuple[Array, Array]:
             first, second = (self.log_characteristic(w, a, known) for a in (atom, other))
             return first[0] + second[0], first[1] - second[1]
 
         first, second = (self.mean_and_variance(a, known) for a in (atom, other))
-        return rkhs.of_integer(of_difference, first[0] - second[0], first[1] + second[1], bandwidth)
+        return _bumps.of_integer(
+            of_difference, first[0] - second[0], first[1] + second[1], bandwidth, self.frequencies
+        )

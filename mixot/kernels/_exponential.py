@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from mixot import _bumps
 from mixot.data import Known
 from mixot.domains import Rate
-from mixot.kernels._base import MeanKernel, Scalar, Shape, Symmetry
-from mixot.rkhs import Gaussian
+from mixot.kernels._base import Scalar, Shape, Symmetry
+from mixot.kernels._line import Line
+from mixot.kernels._means import MeanKernel
+from mixot.kernels._special import gamma_line
 
 
 class Exponential(MeanKernel):
@@ -29,8 +32,11 @@ class Exponential(MeanKernel):
     def transform(self, atoms: Array, shift: Array, scale: Array) -> Array:
         return atoms * scale
 
-    def sample(self, key: PRNGKeyArray, atoms: Array, labels: Array, known: Known) -> Array:
-        return jax.random.exponential(key, labels.shape, atoms.dtype) / atoms[labels]
+    def line(self, atom: Array, known: Known) -> Line:
+        return gamma_line(jnp.ones_like(atom), -jnp.log(atom))
+
+    def draw(self, key: PRNGKeyArray, atom: Array, known: Known) -> Array:
+        return jax.random.exponential(key, dtype=atom.dtype) / atom
 
     def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
         return 1 / atom, atom**-2
@@ -48,16 +54,21 @@ class Exponential(MeanKernel):
     def from_mean(self, mean: Array) -> Array:
         return 1 / mean
 
-    def rkhs_mean(
-        self, rkhs: Gaussian, bandwidth: Array, x: Array, atom: Array, known: Known
-    ) -> Scalar:
-        return rkhs.of_exponential(atom, x, bandwidth)
+    def to_mean(self, atom: Array) -> Array:
+        return 1 / atom
 
-    def rkhs_product(
-        self, rkhs: Gaussian, bandwidth: Array, atom: Array, other: Array, known: Known
-    ) -> Scalar:
+    def variance_function(self, known: Known) -> tuple[Any, Any, Any]:
+        return 0.0, 0.0, 1.0
+
+    def characteristic(self, w: Array, atom: Array, known: Known) -> Array:
+        return atom / (atom - 1j * w)
+
+    def rkhs_mean(self, bandwidth: Array, x: Array, atom: Array, known: Known) -> Scalar:
+        return _bumps.of_exponential(atom, x, bandwidth)
+
+    def rkhs_product(self, bandwidth: Array, atom: Array, other: Array, known: Known) -> Scalar:
         # Whichever draw is larger exceeds the other by a fresh draw from its own law.
         first, second = (
-            rkhs.of_exponential(a, jnp.zeros_like(a), bandwidth) for a in (atom, other)
+            _bumps.of_exponential(a, jnp.zeros_like(a), bandwidth) for a in (atom, other)
         )
         return (other * first + atom * second) / (atom + other)

@@ -1,21 +1,21 @@
 """What the three normal kernels share."""
 
 import abc
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import log_ndtr, ndtr
 from jaxtyping import Array, PRNGKeyArray
 
+from mixot import _bumps
 from mixot._arrays import matmul
-from mixot.data import OBSERVED, Known
+from mixot.data import OBSERVED, Known, observed_only
 from mixot.domains import Atom
 from mixot.kernels._base import Kernel, Scalar, Symmetry
-from mixot.rkhs import Gaussian
-
-LOG_2PI = math.log(2 * math.pi)
+from mixot.kernels._line import Line
+from mixot.kernels._special import LOG_2PI
 
 
 def saturate(z: Array, power: int = 1) -> Array:
@@ -26,10 +26,6 @@ def saturate(z: Array, power: int = 1) -> Array:
 
 def noise_variance(known: Known) -> Array | float:
     return known["scale"] ** 2 if "scale" in known else 0.0
-
-
-def observed_only(cells: Array, known: Known) -> Array:
-    return jnp.where(known[OBSERVED], cells, 0) if OBSERVED in known else cells
 
 
 class GaussianKernel(Kernel):
@@ -46,7 +42,8 @@ class GaussianKernel(Kernel):
         return "affine"
 
     def known_conditions(self, known: dict[str, Any]) -> dict[str, Any]:
-        return {'known["scale"] must be zero or more': known["scale"] >= 0} if known else {}
+        holds = known.get("scale", np.ones(())) >= 0
+        return {'known["scale"] must be zero or more': holds}
 
     def log_density(self, x: Array, atom: Atom, known: Known) -> Scalar:
         mean, variance = self.mean_and_variance(atom, known)
@@ -71,19 +68,28 @@ class GaussianKernel(Kernel):
         z = self._standard_score(x, atom, known)
         return log_ndtr(z), log_ndtr(-z)
 
-    def rkhs_mean(
-        self, rkhs: Gaussian, bandwidth: Array, x: Array, atom: Atom, known: Known
-    ) -> Scalar:
-        mean, variance = self.mean_and_variance(atom, known)
-        return rkhs.of_normal(*_marginal(mean - x, variance, known), bandwidth)
+    def line(self, atom: Atom, known: Known) -> Line:
+        mean, variance = (a.reshape(()) for a in self.mean_and_variance(atom, known))
+        return Line(lambda x: self.log_density(x, atom, known), mean, jnp.sqrt(variance))
 
-    def rkhs_product(
-        self, rkhs: Gaussian, bandwidth: Array, atom: Atom, other: Atom, known: Known
-    ) -> Scalar:
+    def draw(self, key: PRNGKeyArray, atom: Atom, known: Known) -> Array:
+        atoms, known = jax.tree.map(lambda a: a[None], (atom, known))
+        return self.sample(key, atoms, jnp.zeros(1, int), known)[0]
+
+    def characteristic(self, w: Array, atom: Atom, known: Known) -> Array:
+        mean, variance = self.mean_and_variance(atom, known)
+        spread = matmul(variance, w) if variance.ndim == 2 else variance * w
+        return jnp.exp(jnp.sum(w * (1j * mean - spread / 2)))
+
+    def rkhs_mean(self, bandwidth: Array, x: Array, atom: Atom, known: Known) -> Scalar:
+        mean, variance = self.mean_and_variance(atom, known)
+        return _bumps.of_normal(*_marginal(mean - x, variance, known), bandwidth)
+
+    def rkhs_product(self, bandwidth: Array, atom: Atom, other: Atom, known: Known) -> Scalar:
         mean, variance = self.mean_and_variance(atom, known)
         other_mean, other_variance = self.mean_and_variance(other, known)
         difference = _marginal(mean - other_mean, variance + other_variance, known)
-        return rkhs.of_normal(*difference, bandwidth)
+        return _bumps.of_normal(*difference, bandwidth)
 
 
 def _marginal(mean: Array, variance: Array, known: Known) -> tuple[Array, Array]:
@@ -102,7 +108,7 @@ def diagonal_em_statistics(
     With known errors or missing cells they are conditional moments, given what was seen.
     """
     residual = x - mean
-    if not known:
+    if "scale" not in known and OBSERVED not in known:
         return matmul(weights, residual), matmul(weights, residual**2)
     reliability = observed_only(variance / (variance + noise_variance(known)), known)
     signal = reliability * residual

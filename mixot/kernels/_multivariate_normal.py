@@ -1,4 +1,4 @@
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import equinox as eqx
 import jax
@@ -8,17 +8,16 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mixot._arrays import matmul
-from mixot.data import OBSERVED, Known, Rows
+from mixot.data import OBSERVED, Known, Rows, observed_only
 from mixot.domains import Atom, Covariance, FullCovariance, Real, Record
 from mixot.kernels._base import Scalar, Shape, Symmetry
 from mixot.kernels._gaussian import (
-    LOG_2PI,
     GaussianKernel,
     diagonal_em_statistics,
     noise_variance,
-    observed_only,
     saturate,
 )
+from mixot.kernels._special import LOG_2PI
 
 Structure = Literal["full", "diag", "spherical", "tied"]
 
@@ -166,6 +165,16 @@ class MultivariateNormal(GaussianKernel):
         diagonal = jnp.eye(len(mean), dtype=bool)
         units = deviation[:, None] * jnp.where(diagonal, conditional, 1 / conditional)
         return jnp.concatenate([deviation, units[np.tril_indices(len(mean))]])
+
+    @property
+    def has_polynomials(self) -> bool:
+        return self.covariance == "tied"
+
+    def variance_function(self, known: Known) -> tuple[Any, Any, Any]:
+        return noise_variance(known), 0.0, 0.0
+
+    def latent_normal(self, atom: Atom) -> tuple[Array, Array]:
+        return atom["mean"], atom["covariance"]
 
 
 def _centred(x: Float[Array, "n d"], means: Float[Array, "k d"]) -> Float[Array, "k d n"]:

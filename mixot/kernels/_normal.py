@@ -1,5 +1,8 @@
+from typing import Any
+
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from mixot.data import Known, Rows
@@ -39,3 +42,16 @@ class Normal(GaussianKernel):
     def em_update(self, atom: Atom, statistics: PyTree) -> Atom:
         first, second = statistics
         return {"mean": atom["mean"] + first, "variance": second - first**2}
+
+    def coordinate_units(self, atom: Atom) -> Array:
+        return jnp.stack([jnp.sqrt(atom["variance"]), atom["variance"]])
+
+    @property
+    def has_polynomials(self) -> bool:
+        return self.shared_variance
+
+    def variance_function(self, known: Known) -> tuple[Any, Any, Any]:
+        return noise_variance(known), 0.0, 0.0
+
+    def latent_normal(self, atom: Atom) -> tuple[Array, Array]:
+        return atom["mean"], atom["variance"]

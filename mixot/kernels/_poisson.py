@@ -30,9 +30,6 @@ class Poisson(CountKernel):
     def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
         return atom, atom
 
-    def extent(self, known: Known) -> tuple[Any, Any]:
-        return 0.0, jnp.inf
-
     def tails(self, x: Array, atom: Array, known: Known) -> tuple[Scalar, Scalar]:
         shape, rate = frozen(jnp.floor(jnp.maximum(x, 0)) + 1), off_zero(atom)
         below, above = gammaincc(shape, rate), gammainc(shape, rate)

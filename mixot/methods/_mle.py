@@ -1,4 +1,3 @@
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -6,51 +5,87 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._arrays import diagonal, matmul
+from mixot._arrays import diagonal, matmul, replaced
 from mixot._density import mix
 from mixot._taylor import FEW, row_bends, row_slopes, second_order
 from mixot.data import Known, Rows
 from mixot.domains import Domain
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
-from mixot.methods._base import Derivatives, Method, Table, weighted_terms
+from mixot.methods._base import (
+    Derivatives,
+    Method,
+    Table,
+    loss_derivatives,
+    sum_over_known,
+    weighted_terms,
+)
+from mixot.methods._frame import Frame
+from mixot.penalties import Penalty, as_penalties
 
 
 class MLE(Method):
-    """Maximum likelihood. The loss is the mean of -log p_G(x)."""
+    """Maximum likelihood. The loss is the mean of -log p_G(x), plus any penalty over n.
 
-    truncation: tuple[Array, Array] | None = eqx.field(default=None, kw_only=True)
+    Args:
+        penalty: One from `mixot.penalties`, a function of the measure, or a list of these. It
+            is subtracted from the total log-likelihood.
+    """
 
-    is_likelihood = True
+    penalty: tuple[Penalty, ...] = eqx.field(default=(), converter=as_penalties)
+    frame: Frame | None = eqx.field(default=None, init=False, repr=False)
 
-    def truncated(self, lower: Any, upper: Any) -> Self:
-        return dataclasses.replace(self, truncation=(lower, upper))
+    is_likelihood = is_default = True
+    takes = frozenset({"truncation", "intervals", "missing", "known"})
 
-    def rescaled(self, shift: Array, scale: Array) -> Self:
-        if self.truncation is None:
+    def obstacle(self, kernel: Kernel, rows: Rows) -> str | None:
+        return None if kernel.has_density else f"{kernel.name} lacks a density"
+
+    @property
+    def is_plain_likelihood(self) -> bool:
+        return self.truncation is None and not self.penalty
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.penalty)
+
+    @property
+    def admits_needles(self) -> bool:
+        return not any(penalty.bounds_variances for penalty in self.penalty)
+
+    def framed(self, frame: Frame) -> Self:
+        return replaced(super().framed(frame), frame=frame if self.penalty else None)
+
+    def calibrated(self, kernel: Kernel, rows: Rows, k: int) -> Self:
+        if (frame := self.frame) is None:
             return self
-        return self.truncated(*((end - shift) / scale for end in self.truncation))
+        features = kernel.feature(rows.x * frame.scale, rows.known).reshape(rows.size, -1)
+        penalty = (p.calibrated(features, rows.cell_weights, frame.count) for p in self.penalty)
+        return replaced(self, penalty=tuple(penalty))
 
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
         logs, _ = mix(measure.weights, kernel.log_densities(measure.atoms, rows.x, rows.known))
-        if self.truncation is not None:
-            seen = jax.vmap(self._log_seen, (None, None, 0), axis_size=rows.size)
-            logs -= seen(kernel, measure, rows.known)
-        return -matmul(logs, rows.weights)
+        loss = -matmul(logs, rows.weights)
+        return loss if self.is_plain_likelihood else loss + self._rest(kernel, measure, rows)
 
-    def _log_seen(self, kernel: Kernel, measure: MixingMeasure, known: Known) -> Float[Array, ""]:
-        """The log of the mixture's mass between the ends of the truncation, both included."""
-        assert self.truncation is not None
-        lower, upper = self.truncation
-        if kernel.discrete:
-            lower = jnp.ceil(lower) - 1
-        under, over_lower = kernel.extended_tails(measure.atoms, lower, known, log=True)
-        under_upper, over = kernel.extended_tails(measure.atoms, upper, known, log=True)
-        # A difference of whichever tails are smaller.
-        left = under < over
-        outer, inner = jnp.where(left, under_upper, over_lower), jnp.where(left, under, over)
-        logs = outer + jnp.log(-jnp.expm1(jnp.clip(inner - outer, -80, -1e-12)))
-        return mix(measure.weights, logs[:, None])[0][0]
+    def _rest(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Any:
+        """These rows' share of the log of the mass within the truncation, and of the penalty."""
+
+        def log_seen(known: Known) -> Float[Array, ""]:
+            assert self.truncation is not None
+            over_atoms = jax.vmap(kernel.log_mass, (None, None, 0, None))
+            logs = over_atoms(*self.truncation, measure.atoms, known)
+            return mix(measure.weights, logs[:, None])[0][0]
+
+        rest = 0.0 if self.truncation is None else sum_over_known(log_seen, kernel, rows)
+        return rest + self.penalty_of(measure) * rows.weights.sum()
+
+    def penalty_of(self, measure: MixingMeasure) -> Any:
+        """The penalty per unit of weight."""
+        if (frame := self.frame) is None:
+            return 0.0
+        own, _ = frame.restore(measure)
+        return sum(penalty(own, frame.live) for penalty in self.penalty) / frame.count
 
     def derivatives(self, kernel: Kernel, domain: Domain, table: Table, rows: Rows) -> Derivatives:
         """The Hessian from each component's scores, at the cost of one atom's derivatives.
@@ -58,8 +93,6 @@ class MLE(Method):
         With p_G = Σ p_j f_j it is the mean of ∇p_G ∇p_Gᵀ / p_G² - ∇²p_G / p_G, and the second
         term couples an atom only to its own weight.
         """
-        if self.truncation is not None:
-            return super().derivatives(kernel, domain, table, rows)
         weights, coordinates = table[0], table[1:].T
         k, q = coordinates.shape
 
@@ -96,5 +129,12 @@ class MLE(Method):
         factor = jnp.concatenate([jnp.ones_like(weights), jnp.tile(weights, q)])
         outer *= factor * factor[:, None]
         hessian = outer - hessian
-        metric = jnp.maximum(diagonal(outer), abs(diagonal(hessian)))
-        return Derivatives(value, -gradient, hessian, metric)
+        terms = value, -gradient, hessian
+        if not self.is_plain_likelihood:
+
+            def rest(block: Rows) -> tuple[Array, Array, Array]:
+                return loss_derivatives(lambda G: self._rest(kernel, G, block), domain, table)
+
+            others = self.over_rows(rest, kernel, rows, table.size)
+            terms = jax.tree.map(jnp.add, terms, others)
+        return Derivatives(*terms, jnp.maximum(diagonal(outer), abs(diagonal(terms[2]))))

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import eps, select
+from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
-from mixot.solver.space import Parameters
 from mixot.status import Status
 
 # A gradient step gains about the stationarity squared. Few descents gain this many times that.
@@ -50,7 +50,14 @@ class Stepper(eqx.Module):
     patience: ClassVar[int]
 
     @abc.abstractmethod
-    def evaluate(self, parameters: Parameters, steps: Int[Array, ""]) -> Point: ...
+    def sums(self, parameters: Parameters, steps: Int[Array, ""]) -> Any:
+        """One pass over the rows. Its results add up over parts of them."""
+
+    @abc.abstractmethod
+    def point(self, parameters: Parameters, sums: Any) -> Point: ...
+
+    def evaluate(self, parameters: Parameters, steps: Int[Array, ""]) -> Point:
+        return self.point(parameters, self.sums(parameters, steps))
 
     @abc.abstractmethod
     def init(self, parameters: Parameters) -> Any: ...
@@ -80,6 +87,16 @@ class Limits(NamedTuple):
     max_steps: Int[Array, ""]
     bar: Float[Array, ""] | float = math.inf
 
+    def allow(self, best: Point, steps: Int[Array, ""]) -> Bool[Array, ""]:
+        """Whether a descent that has got this far should go on."""
+        hopeless = best.value - self.bar > _RACE * best.stationarity**2
+        return (
+            ~hopeless
+            & (best.stationarity > self.tolerance)
+            & (steps < self.max_steps)
+            & ((steps < 0) | jnp.isfinite(best.value))
+        )
+
 
 class Descent(NamedTuple):
     """The state of a descent. `best` is its result so far."""
@@ -101,10 +118,10 @@ def init(stepper: Stepper, start: Parameters) -> Descent:
     return Descent(best, start, stepper.init(start), zero - 1, (worst, worst), zero)
 
 
-def step(stepper: Stepper, state: Descent) -> Descent:
-    """Evaluate the trial, keep it if it is better, and choose the next."""
+def step(stepper: Stepper, state: Descent, sums: Any) -> Descent:
+    """Given the trial's `sums`, keep it if it is better, and choose the next."""
     steps, before = state.steps + 1, state.best
-    point = stepper.evaluate(state.trial, steps)
+    point = stepper.point(state.trial, sums)
     noise = 4 * eps(point.value) * (1 + abs(point.value))
     change = point.value - before.value
     # Where rounding hides the change, the mean of the two gradients still shows its sign.
@@ -134,19 +151,17 @@ def step(stepper: Stepper, state: Descent) -> Descent:
     )
 
 
+def unfinished(stepper: Stepper, state: Descent, limits: Limits) -> Bool[Array, ""]:
+    return limits.allow(state.best, state.steps) & (state.idle < stepper.patience)
+
+
 @eqx.filter_jit
 def descend(stepper: Stepper, start: Parameters, limits: Limits) -> Descent:
-    def unfinished(state: Descent) -> Bool[Array, ""]:
-        hopeless = state.best.value - limits.bar > _RACE * state.best.stationarity**2
-        return (
-            ~hopeless
-            & (state.best.stationarity > limits.tolerance)
-            & (state.steps < limits.max_steps)
-            & (state.idle < stepper.patience)
-            & ((state.steps < 0) | jnp.isfinite(state.best.value))
-        )
-
-    return jax.lax.while_loop(unfinished, lambda state: step(stepper, state), init(stepper, start))
+    return jax.lax.while_loop(
+        lambda state: unfinished(stepper, state, limits),
+        lambda state: step(stepper, state, stepper.sums(state.trial, state.steps + 1)),
+        init(stepper, start),
+    )
 
 
 def judge(point: Point, steps: Int[Array, ""], limits: Limits) -> Int[Array, ""]:

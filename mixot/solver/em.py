@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mixot._arrays import eps, matmul, safe_divide
 from mixot._linalg import solve_definite
 from mixot.solver.descent import Point, Stepper
-from mixot.solver.space import Parameters
+from mixot.solver.layout import Parameters
 
 _MEMORY = 10
 
@@ -33,9 +33,13 @@ class AcceleratedEM(Stepper):
 
     patience = 30
 
-    def evaluate(self, parameters: Parameters, steps: Int[Array, ""]) -> Point:
+    def sums(self, parameters: Parameters, steps: Int[Array, ""]) -> tuple:
+        return self.problem.em_sums(parameters)
+
+    def point(self, parameters: Parameters, sums: tuple) -> Point:
         problem, space, layout = self.problem, self.problem.space, self.problem.space.layout
-        value, image, mass = problem.em_step(parameters)
+        value, mass, statistics = sums
+        image = problem.em_update(parameters, mass, statistics)
         measure = layout.measure(parameters)
         weights = measure.weights
         units = jax.vmap(problem.kernel.coordinate_units, out_axes=1)(measure.atoms)
@@ -44,6 +48,13 @@ class AcceleratedEM(Stepper):
         own = safe_divide(jnp.ones_like(weights), weights * jnp.where(growing, weights + 1e-10, 1))
         metric = layout.add_up(jnp.concatenate([own[None], weights / units**2]).ravel())
         step = image - parameters
+        if (is_share := layout.marked("is_share")).any():
+            # So is a probability that is leaving its bound.
+            before, after = (
+                jnp.minimum(p - space.lower, space.upper - p) for p in (parameters, image)
+            )
+            leaving = is_share & (after > 1.01 * before + 2 * eps(step) * image) & (before < 1e-3)
+            metric /= jnp.where(leaving, after + 1e-10, 1)
         stationarity = space.stationarity(parameters, step, metric)
         return Point(parameters, value, -metric * step, metric, stationarity, image)
 
@@ -90,6 +101,8 @@ class AcceleratedEM(Stepper):
         free = (image > space.lower_at(image)) & (image < space.upper)
         extra = jnp.where(accepted & free, extra * jnp.fmin(radius / stretch, 1), 0)
         # EM cannot revive a weight of zero, so no extrapolation may reach one.
-        extra = jnp.where(space.layout.is_weight, jnp.maximum(extra, -0.8 * image), extra)
+        shares = space.layout.is_weight | space.layout.marked("is_share")
+        within = jnp.clip(extra, 0.8 * (space.lower - image), 0.8 * (space.upper - image))
+        extra = jnp.where(shares, within, extra)
         move = image - parameters + extra * space.reach(image, extra, best.metric)
         return move, _History(images, steps, latest, radius, ~accepted)

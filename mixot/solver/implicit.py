@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
-from mixot._arrays import eps, frozen, matmul
+from mixot._arrays import diagonal, eps, frozen, matmul
+from mixot.methods._matching import Matching
+from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
 from mixot.solver.solve import Solution
-from mixot.solver.space import Parameters, Space
+from mixot.solver.space import Space
 from mixot.status import Status
 
 
@@ -49,40 +51,93 @@ def _unless(valid: Bool[Array, ""], tangent: Array) -> Array:
     return tangent * jnp.where(valid, 1, jnp.nan).astype(tangent.dtype)
 
 
-@eqx.filter_custom_jvp
 def optimum(problem: Problem, solution: Solution) -> Parameters:
     """The solution's parameters, as a function of the problem."""
-    return solution.parameters
+    return _stationary_point(problem, solution)[: len(solution.parameters)]
 
 
-@optimum.def_jvp
-def _optimum_jvp(primals: tuple, tangents: tuple) -> tuple[Parameters, Parameters]:
+def _is_exact(solution: Solution) -> Bool[Array, ""]:
+    """A supremum of zero has no active set, but shares its optimum with its smooth guide."""
+    return solution.value < 0.1 * eps(solution.value) ** 0.5
+
+
+def _lagrangian(problem: Problem, solution: Solution, unknowns: Array) -> Float[Array, ""]:
+    """The loss, or for a supremum t + Σ λ_i (gap_i - t) over the unknowns (parameters, λ, t)."""
+    method, p = problem.method, len(solution.parameters)
+    if solution.support is None:
+        return problem.loss(unknowns)
+    assert isinstance(method, Matching)
+    expected = method.expected(problem.kernel, problem.space.layout.measure(unknowns[:p]))
+    gaps, level = method.gaps(expected)[solution.support.index], unknowns[-1]
+    inexact = level + matmul(unknowns[p:-1], gaps - level)
+    return jnp.where(_is_exact(solution), method.discrepancy(expected), inexact)
+
+
+@eqx.filter_custom_jvp
+def _stationary_point(problem: Problem, solution: Solution) -> Float[Array, " unknowns"]:
+    if solution.support is None:
+        return solution.parameters
+    return jnp.concatenate(
+        [solution.parameters, solution.support.multipliers, solution.value[None]]
+    )
+
+
+@_stationary_point.def_jvp
+def _stationary_point_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     problem, solution = primals
-    parameters, space = optimum(problem, solution), problem.space
-    active = _ActiveSet.of(space, parameters)
-    _, _, hessian, metric = problem.derivatives(parameters)
+    unknowns, space, p = (
+        _stationary_point(problem, solution),
+        problem.space,
+        len(solution.parameters),
+    )
+    active = _ActiveSet.of(space, unknowns[:p])
+
+    def gradient(problem: Problem, unknowns: Array) -> Array:
+        return jax.grad(lambda unknowns: _lagrangian(problem, solution, unknowns))(unknowns)
+
+    def reduce(slopes: Array) -> Array:
+        return jnp.concatenate([space.reduce(active.pivot, slopes[..., :p]), slopes[..., p:]], -1)
 
     pushed, carried = _push(
-        lambda p: (jax.grad(p.loss)(parameters), active.follow(p.space)),
-        problem,
-        tangents[0],
+        lambda q: (gradient(q, unknowns), active.follow(q.space)), problem, tangents[0]
     )
-    force = space.reduce(active.pivot, pushed + matmul(hessian, carried))
-    hessian = space.reduce(active.pivot, space.reduce(active.pivot, hessian).T)
+    free = ~(active.at_lower | active.at_upper | active.pivot)
+    if solution.support is None:
+        _, _, hessian, metric = problem.derivatives(unknowns)
+        metric, margin = (
+            jnp.where(metric > 0, space.traded(active.pivot, metric), 0),
+            3 * solution.stationarity,
+        )
+    else:
+        hessian, margin = jax.jacfwd(gradient, 1)(problem, unknowns), 0
+        # The multipliers and the level are of order one beside gaps that move at unit rate.
+        binding = jnp.append(solution.support.multipliers > 0, True) & ~_is_exact(solution)
+        slopes = jnp.where(binding[:, None], reduce(hessian[p:])[:, :p], 0)
+        own = abs(diagonal(reduce(reduce(hessian).T))[:p])
+        metric = jnp.append(jnp.where(_is_exact(solution), own, (slopes**2).sum(0)), binding)
+        free = jnp.append(free, binding)
+    force = reduce(pushed + matmul(hessian[:, :p], carried))
+    hessian = reduce(reduce(hessian).T)
 
     # The loss does not depend on an empty atom, so it stays where it is.
-    free = ~(active.at_lower | active.at_upper | active.pivot) & (metric > 0)
-    own = jnp.where(active.pivot, metric, 0).sum()
-    unit = frozen(jax.lax.rsqrt(jnp.where(free, metric + own * space.layout.is_weight, 1)))
-    identity = jnp.eye(len(parameters), dtype=unit.dtype)
+    used = space.layout.used(frozen(unknowns[: space.k]) > 0)
+    idle = metric == 0 if solution.support is None else jnp.pad(~used, (0, len(unknowns) - p))
+    free &= ~idle
+    unit = frozen(jax.lax.rsqrt(jnp.where(free & (metric > 0), metric, 1)))
+    identity = jnp.eye(len(unknowns), dtype=unit.dtype)
     scaled = jnp.where(free & free[:, None], hessian * unit * unit[:, None], identity)
     # An eigenvalue no larger than the error left in the gradient may well be zero.
-    margin = 3 * solution.stationarity + 30 * eps(unit)
-    regular = jnp.isfinite(jnp.linalg.cholesky(frozen(scaled) - margin * identity)).all()
-    factor = jnp.linalg.cholesky(jnp.where(regular, scaled, identity))
-    move = -unit * cho_solve((factor, True), jnp.where(free, unit * force, 0))
-    tangent = carried + space.balance(active.pivot, move)
-    return parameters, _unless(regular & (solution.status <= Status.SPURIOUS), tangent)
+    margin += 30 * eps(unit)
+    force = jnp.where(free, unit * force, 0)
+    if solution.support is None:
+        regular = jnp.isfinite(jnp.linalg.cholesky(frozen(scaled) - margin * identity)).all()
+        move = cho_solve((jnp.linalg.cholesky(jnp.where(regular, scaled, identity)), True), force)
+    else:
+        regular = abs(jnp.linalg.eigvalsh(frozen(scaled))).min() > margin
+        move = jnp.linalg.solve(jnp.where(regular, scaled, identity), force)
+    move = -unit * move
+    tangent = jnp.append(carried + space.balance(active.pivot, move[:p]), move[p:])
+    return unknowns, _unless(regular & (solution.status <= Status.SPURIOUS), tangent)
 
 
 @eqx.filter_custom_jvp
@@ -94,12 +149,13 @@ def optimal_value(problem: Problem, solution: Solution) -> Float[Array, ""]:
 @optimal_value.def_jvp
 def _optimal_value_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     problem, solution = primals
-    parameters = optimum(problem, solution)
-    active = _ActiveSet.of(problem.space, parameters)
+    unknowns, p = _stationary_point(problem, solution), len(solution.parameters)
+    active = _ActiveSet.of(problem.space, unknowns[:p])
     origin = active.follow(problem.space)
-    tangent = _push(
-        lambda p: p.loss(parameters + (active.follow(p.space) - origin)),
-        problem,
-        tangents[0],
-    )
+
+    def value(problem: Problem) -> Array:
+        moved = jnp.pad(active.follow(problem.space) - origin, (0, len(unknowns) - p))
+        return _lagrangian(problem, solution, unknowns + moved)
+
+    tangent = _push(value, problem, tangents[0])
     return optimal_value(problem, solution), _unless(solution.status <= Status.SPURIOUS, tangent)

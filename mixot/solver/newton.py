@@ -10,7 +10,8 @@ from mixot._arrays import eps
 from mixot._linalg import solve_definite
 from mixot.methods._base import Derivatives
 from mixot.solver.descent import Point, Stepper
-from mixot.solver.space import Parameters, Space
+from mixot.solver.layout import Parameters
+from mixot.solver.space import Space
 
 # Steps on the full data that reuse a summary's Hessian, before paying for their own.
 _REUSED_STEPS = 3
@@ -18,10 +19,9 @@ _REUSED_STEPS = 3
 
 def newton_point(space: Space, parameters: Parameters, derivatives: Derivatives) -> Point:
     """A point whose gradient and metric trade each weight against the pivot."""
-    pivot = space.pivot(parameters)
+    pivot = space.pivot(parameters, derivatives.gradient)
     gradient = space.reduce(pivot, derivatives.gradient)
-    own = jnp.where(pivot, derivatives.metric, 0).sum()
-    metric = derivatives.metric + jnp.where(space.layout.is_weight, own, 0)
+    metric = space.traded(pivot, derivatives.metric)
     step = space.kkt_step(parameters, gradient, metric)
     stationarity = space.stationarity(parameters, step, metric)
     model = derivatives.hessian, derivatives.metric
@@ -44,7 +44,7 @@ class Newton(Stepper):
 
     patience = 15
 
-    def evaluate(self, parameters: Parameters, steps: Int[Array, ""]) -> Point:
+    def sums(self, parameters: Parameters, steps: Int[Array, ""]) -> Derivatives:
         problem, guide = self.problem, self.guide
 
         def guided(parameters: Parameters) -> Derivatives:
@@ -52,11 +52,12 @@ class Newton(Stepper):
             return Derivatives(*problem.derivatives(parameters)[:2], *guide.model)
 
         if guide is None:
-            derivatives = problem.derivatives(parameters)
-        else:
-            own = steps >= _REUSED_STEPS
-            derivatives = jax.lax.cond(own, lambda p: problem.derivatives(p), guided, parameters)
-        return newton_point(problem.space, parameters, derivatives)
+            return problem.derivatives(parameters)
+        own = steps >= _REUSED_STEPS
+        return jax.lax.cond(own, lambda p: problem.derivatives(p), guided, parameters)
+
+    def point(self, parameters: Parameters, sums: Derivatives) -> Point:
+        return newton_point(self.problem.space, parameters, sums)
 
     def init(self, parameters: Parameters) -> _Damping:
         factor = 0.3 if self.guide is None else 0.01
@@ -81,7 +82,7 @@ class Newton(Stepper):
 def _damped_move(space: Space, point: Point, factor: Array) -> tuple[Parameters, Array]:
     """The feasible move, and the damping factor that made the Hessian positive definite."""
     parameters, gradient, metric = point.parameters, point.gradient, point.metric
-    pivot = space.pivot(parameters)
+    pivot = space.pivot(parameters, gradient)
     unit = jnp.where(metric > jnp.finfo(metric.dtype).tiny, jax.lax.rsqrt(metric), 0)
     hessian = space.reduce(pivot, space.reduce(pivot, point.model[0]).T) * unit * unit[:, None]
     at_lower, at_upper = parameters <= space.lower_at(parameters), parameters >= space.upper

@@ -12,9 +12,11 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import safe_divide
+from mixot.methods._base import Derivatives
 from mixot.solver.descent import Point, Stepper
+from mixot.solver.layout import Parameters
 from mixot.solver.newton import newton_point
-from mixot.solver.space import Parameters, Space
+from mixot.solver.space import Space
 
 
 class _State(NamedTuple):
@@ -32,9 +34,11 @@ class Optimizer(Stepper):
 
     patience = 1000
 
-    def evaluate(self, parameters: Parameters, steps: Int[Array, ""]) -> Point:
-        point = newton_point(self.problem.space, parameters, self.problem.derivatives(parameters))
-        return point._replace(model=None)
+    def sums(self, parameters: Parameters, steps: Int[Array, ""]) -> Derivatives:
+        return self.problem.derivatives(parameters)
+
+    def point(self, parameters: Parameters, sums: Derivatives) -> Point:
+        return newton_point(self.problem.space, parameters, sums)._replace(model=None)
 
     def init(self, parameters: Parameters) -> _State:
         space = self.problem.space
@@ -46,7 +50,7 @@ class Optimizer(Stepper):
         curvature = jnp.where(is_weight, own, 0).sum() / (8 * space.k)
         curvature = jnp.where(curvature > 0, curvature, 1)
         unit = jnp.minimum(jnp.sqrt(curvature / own), 3 * jnp.maximum(abs(free), 1))
-        unit = jnp.where(is_weight, 0.5, unit)
+        unit = jnp.where(space.layout.simplices.inside, 0.5, unit)
         position = jnp.zeros_like(free)
         return _State(free, position, unit, curvature, self.optimizer.init(position))
 

@@ -1,18 +1,17 @@
 """A loss on free parameters: all that the solver's steps see."""
 
-import dataclasses
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from mixot._arrays import matmul
+from mixot._arrays import matmul, replaced
 from mixot._density import mix
-from mixot.data import Rows
+from mixot.data import LOWER, Rows
 from mixot.kernels import Kernel
 from mixot.methods._base import Derivatives, Method
-from mixot.solver.space import Parameters, Space
+from mixot.solver.layout import Parameters
+from mixot.solver.space import Space
 
 
 class Problem(eqx.Module):
@@ -33,7 +32,7 @@ class Problem(eqx.Module):
     sampled: bool = eqx.field(static=True, default=False)
 
     def on(self, rows: Rows, sampled: bool = False) -> "Problem":
-        return dataclasses.replace(self, rows=rows, sampled=sampled)
+        return replaced(self, rows=rows, sampled=sampled)
 
     def tallies(self, rows: Rows) -> Float[Array, " n"]:
         """How many observations each row vouches for. A sampled row vouches only for itself."""
@@ -46,8 +45,12 @@ class Problem(eqx.Module):
         return jnp.minimum(self.count, self.rows.size) if self.sampled else self.count
 
     @property
-    def features(self) -> Float[Array, "d n"]:
-        return self.kernel.feature(self.rows.x, self.rows.known).reshape(self.rows.size, -1).T
+    def expects_outliers(self) -> bool:
+        return self.method.is_robust or self.kernel.heavy_tailed
+
+    @property
+    def positions(self) -> Float[Array, "d n"]:
+        return self.kernel.positions(self.rows, self.ruler)
 
     def loss(self, parameters: Parameters) -> Float[Array, ""]:
         return self.method.total_loss(self.kernel, self.space.layout.measure(parameters), self.rows)
@@ -62,11 +65,11 @@ class Problem(eqx.Module):
 
     @property
     def has_em(self) -> bool:
-        plain = getattr(self.method, "truncation", None) is None
-        return self.method.is_likelihood and plain and self.kernel.has_em
+        exact = LOWER not in self.rows.known
+        return self.method.is_plain_likelihood and exact and self.kernel.has_em
 
-    def em_step(self, parameters: Parameters) -> tuple[Float[Array, ""], Parameters, Array]:
-        """The loss, the parameters after one EM step, and each atom's mean of f_j / p_G."""
+    def em_sums(self, parameters: Parameters) -> tuple[Float[Array, ""], Array, PyTree]:
+        """The loss, each atom's mean of f_j / p_G, and the statistics of its M-step."""
         kernel, measure = self.kernel, self.space.layout.measure(parameters)
 
         def on_block(block: Rows) -> tuple:
@@ -76,10 +79,14 @@ class Problem(eqx.Module):
             statistics = kernel.em_statistics(measure.atoms, block, ratios * block.weights)
             return -matmul(log_density, block.weights), matmul(ratios, block.weights), statistics
 
+        return self.method.over_rows(on_block, kernel, self.rows, measure.k)
+
+    def em_update(self, parameters: Parameters, mass: Array, statistics: PyTree) -> Parameters:
+        kernel, measure = self.kernel, self.space.layout.measure(parameters)
+
         def update(atom: Array, mass: Array, statistics: tuple) -> Array:
             updated = kernel.em_update(atom, jax.tree.map(lambda s: s / mass, statistics))
             return jax.tree.map(lambda new, old: jnp.where(mass > 1e-20, new, old), updated, atom)
 
-        value, mass, statistics = self.method.over_rows(on_block, kernel, self.rows, measure.k)
         atoms = jax.vmap(update)(measure.atoms, mass, statistics)
-        return value, self.space.nearest(measure.weights * mass, atoms), mass
+        return self.space.nearest(measure.weights * mass, atoms)

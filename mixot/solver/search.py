@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mixot._arrays import eps, select
 from mixot.solver import starts
 from mixot.solver.descent import Descent
+from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
-from mixot.solver.space import Parameters
 from mixot.solver.spurious import find_flaws
 
 
@@ -55,6 +55,8 @@ def search(
 
     def propose(state: Search) -> Parameters:
         draws = starts.Draws.split((offset + state.tried * stride) % 1, k)
+        if count == 1 and first is not None:
+            return first
         if count == 1:
             return starts.from_shares(
                 problem, starts.seeded(problem, starts.positions(problem), draws, True)
@@ -68,6 +70,8 @@ def search(
             lambda: starts.relocated(problem, points, optimum, state.flaws, draws, turn == 2),
         )
         start = starts.from_shares(problem, shares)
+        if problem.space.labelled:
+            start = jnp.where(state.tried % 3 == 1, starts.swapped(problem, optimum, draws), start)
         return start if first is None else jnp.where(state.tried == 0, first, start)
 
     def attempt(state: Search) -> Search:
@@ -115,7 +119,11 @@ def _near(problem: Problem) -> Float[Array, ""]:
 def _patience(problem: Problem, state: Search) -> Array:
     """How many starts in a row may fail to improve before the search ends."""
     k = problem.space.live.sum()
-    base = (k - 1) * jnp.clip(2000 / problem.count, 1.5, 4)
+    base = (
+        (k - 1 + problem.space.layout.background)
+        * jnp.clip(2000 / problem.count, 1.5, 4)
+        * (1 + problem.space.labelled)
+    )
     flawed = state.flaws.max() > 0
     patience = jnp.minimum(base + 4 * state.rivals + 8 * flawed, 16 * k)
     return jnp.where(state.tried < 50 * k, patience, 0)

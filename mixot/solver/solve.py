@@ -8,14 +8,18 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mixot._arrays import frozen
+from mixot._arrays import frozen, replaced
+from mixot.kernels._laplace_location import has_kinks, softened
+from mixot.methods._matching import Matching
 from mixot.solver.descent import Descent, Limits, Point, Stepper, descend, judge
 from mixot.solver.em import AcceleratedEM
+from mixot.solver.layout import Parameters
+from mixot.solver.minimax import Support, descend_supremum
 from mixot.solver.newton import Newton
 from mixot.solver.optimizers import Optimizer
 from mixot.solver.problem import Problem
 from mixot.solver.search import search
-from mixot.solver.space import Parameters
+from mixot.solver.spurious import NEEDLE
 from mixot.solver.summary import summarise
 from mixot.solver.tidy import tidy
 from mixot.status import Status
@@ -23,6 +27,7 @@ from mixot.status import Status
 # EM opens a descent for this many steps, or until one lowers the loss by less than this.
 _WARM_UP_STEPS = 8
 _WARM_UP_GAIN = 1e-4
+_GUIDE_TOLERANCE = 1e-4
 
 
 class Plan(eqx.Module):
@@ -48,6 +53,7 @@ class Solution(NamedTuple):
     status: Int[Array, ""]
     steps: Int[Array, ""]
     starts: Int[Array, ""]
+    support: Support | None
 
 
 def solve(problem: Problem, plan: Plan) -> Solution:
@@ -73,37 +79,91 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
     index = jnp.where(rows.weights > 0, jnp.arange(rows.size), jnp.argmax(rows.weights))
     problem = problem.on(rows.take(index, rows.weights))
 
-    # A summary could lead the user's only start to another optimum.
-    summary = None if plan.key is None else summarise(problem)
-    searched, rough = problem, limits
-    if summary is not None:
+    # A rough summary could lead the user's only start to another optimum, and an optimizer would
+    # have far to go from its optimum. A fine one keeps their steps off the full data.
+    method = problem.method
+    fine = (
+        method.reads_rows and method.is_robust and (plan.key is None or plan.optimizer is not None)
+    )
+    summary = summarise(problem, fine) if fine else None
+    searched, rough = summary or problem, limits
+    if summary is None and plan.key is not None and (summary := summarise(problem)) is not None:
         # Enough to rank the optima: the likelihood still to gain is far under 0.01.
         tolerance = jnp.maximum(limits.tolerance, 1e-3 * jax.lax.rsqrt(summary.evidence + 100))
         searched, rough = summary, limits._replace(tolerance=tolerance)
+    ladder = softness_ladder(problem)
+    searched = soften(searched, ladder[0]) if len(ladder) else searched
 
     def from_start(start: Parameters, bar: Array) -> Descent:
         return _from_start(searched, plan, start, rough._replace(bar=bar))
 
-    descent, flaws, tried, *_ = search(searched, from_start, plan.key, plan.init, plan.starts)
-    steps = descent.steps
-    if summary is not None:
-        rest = limits._replace(max_steps=limits.max_steps - steps)
-        descent = descend(_stepper(problem, plan, descent.best), descent.best.parameters, rest)
-        steps += descent.steps
+    first = plan.init
+    if first is None and (direct := method.first_start(problem.kernel, problem.space.k)):
+        first = problem.space.start_at(*direct)
+    descent, flaws, tried, *_ = search(searched, from_start, plan.key, first, plan.starts)
 
-    status = judge(descent.best, steps, limits)
+    def finish(descent: Descent, problem: Problem, guide: Point | None) -> Descent:
+        start, rest = (
+            descent.best.parameters,
+            limits._replace(max_steps=limits.max_steps - descent.steps),
+        )
+        if method.is_supremum:
+            end = descend_supremum(problem, start, rest)
+        else:
+            end = descend(stepper_for(problem, plan, guide), start, rest)
+        return end._replace(steps=end.steps + descent.steps)
+
+    if len(ladder):
+        descent, _ = jax.lax.scan(
+            lambda d, s: (finish(d, soften(problem, s), None), None), descent, ladder[1:]
+        )
+    elif summary is not None:
+        descent = finish(descent, problem, descent.best)
+    return conclude(
+        problem,
+        descent,
+        limits,
+        ((flaws == NEEDLE) & (descent.best.parameters[: problem.space.k] > 0)).any(),
+        tried,
+    )
+
+
+def conclude(
+    problem: Problem,
+    descent: Descent,
+    limits: Limits,
+    needle: Bool[Array, ""],
+    tried: Int[Array, ""],
+) -> Solution:
+    """Judge a finished descent, and tidy it if it converged."""
+    best, space = descent.best, problem.space
+    status = judge(best, descent.steps, limits)
     converged: Bool[Array, ""] = status == Status.CONVERGED
-    parameters = jnp.where(converged, tidy(problem, descent), descent.best.parameters)
-    layout = problem.space.layout
-    used = layout.add_up(jnp.tile(parameters[: layout.k], len(layout.position))) > 0
-    at_floor = (problem.space.at_floor(parameters) & used).any()
-    needle = ((flaws == 2) & (parameters[: layout.k] > 0)).any()
+    parameters = jnp.where(converged, tidy(problem, descent), best.parameters)
+    at_floor = (space.at_floor(parameters) & space.layout.used(parameters[: space.k] > 0)).any()
     note = jnp.where(at_floor, Status.AT_FLOOR, jnp.where(needle, Status.SPURIOUS, status))
     status = jnp.where(converged, note, status).astype(jnp.int32)
-    return Solution(parameters, descent.best.value, descent.best.stationarity, status, steps, tried)
+    support = best.model if problem.method.is_supremum else None
+    return Solution(
+        parameters, best.value, best.stationarity, status, descent.steps, tried, support
+    )
 
 
-def _stepper(problem: Problem, plan: Plan, guide: Point | None = None) -> Stepper:
+def softness_ladder(problem: Problem) -> Float[Array, " rungs"]:
+    """The widths over which a likelihood's kinks are rounded off in turn, if it has any.
+
+    Its optimum lies on a kink, which Newton's method finds only from within that width.
+    """
+    dtype = problem.rows.x.dtype
+    kinked = problem.method.is_likelihood and has_kinks(problem.kernel)
+    return 0.03 * 0.1 ** jnp.arange(kinked * (4 if dtype == jnp.float32 else 7), dtype=dtype)
+
+
+def soften(problem: Problem, softness: Float[Array, ""]) -> Problem:
+    return replaced(problem, kernel=softened(problem.kernel, softness))
+
+
+def stepper_for(problem: Problem, plan: Plan, guide: Point | None = None) -> Stepper:
     if plan.optimizer is not None:
         return Optimizer(problem, plan.optimizer)
     if problem.has_em and plan.em_is_exact and problem.rows.x.ndim == 2:
@@ -113,15 +173,25 @@ def _stepper(problem: Problem, plan: Plan, guide: Point | None = None) -> Steppe
 
 @eqx.filter_jit
 def _from_start(problem: Problem, plan: Plan, start: Parameters, limits: Limits) -> Descent:
-    """A descent that opens with EM, which finds the scales faster than Newton's method does."""
-    stepper = _stepper(problem, plan)
+    """A descent that opens with EM, which finds the scales faster than Newton's method does.
+
+    A supremum opens with its smooth guide, which also chooses among its many optima.
+    """
+    if isinstance(method := problem.method, Matching) and method.is_supremum:
+        guide = stepper_for(replaced(problem, method=method.smoothed()), plan)
+        rough = Limits(jnp.maximum(limits.tolerance, _GUIDE_TOLERANCE), limits.max_steps // 2)
+        opening = descend(guide, start, rough)
+        rest = limits._replace(max_steps=limits.max_steps - opening.steps)
+        descent = descend_supremum(problem, opening.best.parameters, rest)
+        return descent._replace(steps=descent.steps + opening.steps)
+    stepper = stepper_for(problem, plan)
     if not (isinstance(stepper, Newton) and problem.has_em):
         return descend(stepper, start, limits)
 
     def warm_up(state: tuple) -> tuple:
         spent, current, value, _ = state
-        reached, following, _ = problem.em_step(current)
-        return spent + 1, following, reached, value - reached
+        reached, *sums = problem.em_sums(current)
+        return spent + 1, problem.em_update(current, *sums), reached, value - reached
 
     def gaining(state: tuple) -> Bool[Array, ""]:
         return (state[0] < jnp.minimum(_WARM_UP_STEPS, limits.max_steps)) & (

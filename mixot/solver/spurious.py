@@ -5,26 +5,32 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from mixot._arrays import diagonal, matmul, safe_divide
+from mixot._arrays import diagonal, eps, matmul, safe_divide
 from mixot._density import mix
 from mixot.data import Rows
+from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
-from mixot.solver.space import Parameters
 
 # A variance this far below the atoms' mean variance makes a needle of a small atom.
 _NARROW = 1e-3
 # Known errors, relative to the data's spread, that allow a needle and that mean an exact value.
 _SHARP, _EXACT = 1e-2, 1e-5
+# The flaws, of which the larger is the worse: an atom on a tie among other rows, or on a few rows.
+TIE, NEEDLE = 1, 2
 
 
 @eqx.filter_jit
 def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
-    """For each atom, 2 for a needle on a few rows, 1 for one on a tie among other rows, else 0."""
+    """Each atom's flaw, or zero."""
     space, layout, kernel = problem.space, problem.space.layout, problem.kernel
-    if not (problem.method.is_likelihood and layout.marked("is_scale").any()):
+    if not (
+        problem.method.admits_needles
+        and (layout.marked("has_floor") | layout.marked("is_width")).any()
+        and not kernel.discrete
+    ):
         return jnp.zeros(space.k, jnp.int32)
     table, atoms = layout.table(parameters), layout.measure(parameters).atoms
-    weights, d = table[0], problem.rows.columns
+    weights, d = table[0], problem.rows.columns + problem.rows.covariates
 
     def on_block(block: Rows) -> tuple[Array, ...]:
         logs = kernel.log_densities(atoms, block.x, block.known)
@@ -42,7 +48,7 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
     sharp, exact = (rows > 0.5 for rows in precise) if precise else (True, True)
 
     # An atom is isolated if no other could have produced its rows, even as the tail of n draws.
-    others = ~np.eye(space.k, dtype=bool) & (weights > 0)
+    others = ~np.eye(space.k, dtype=bool) & (weights > 0) & layout.is_atom
     remoteness = jnp.where(others, diagonal(fits) - fits, jnp.inf).min(1)
     isolated = remoteness > d * (jnp.log1p(problem.count) + 3)
 
@@ -52,12 +58,32 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
     # Rounding can stall a collapse just short of the floor.
     at_floor = variances & (table < 10 * layout.table(space.lower_at(parameters)))
     at_floor = (at_floor | (collapsible & layout.table(space.at_floor(parameters)))).any(0)
-    narrow = (variances & (table < _NARROW * matmul(table, weights)[:, None])).any(0)
+    narrow = (variances & (table < _NARROW * matmul(table, weights * layout.is_atom)[:, None])).any(
+        0
+    )
+
+    # Any other width is judged by the atom's density on its own rows.
+    unlimited = (space.lower == 0) & (space.upper == jnp.inf) & ~layout.marked("has_floor")
+    unlimited = layout.table(unlimited & layout.marked("is_width")) & layout.is_own
+    widths = (collapsible & layout.table(layout.marked("is_width"))) | unlimited
+    if (layout.marked("is_width") & ~layout.marked("is_variance")).any():
+        log_width = -diagonal(fits)
+        typical = safe_divide(matmul(log_width, weights * layout.is_atom), weights @ layout.is_atom)
+        narrow |= widths.any(0) & (2 * (log_width - typical) < np.log(_NARROW))
+        least = jnp.log(problem.ruler).sum() + np.log(eps(table)) * 0.6
+        at_floor |= unlimited.any(0) & (log_width < least)
+        at_floor |= (
+            widths
+            & (table > 0.1 * layout.table(space.floor))
+            & layout.table(space.floor == space.upper)
+        ).any(0)
 
     handful = max(5, 2 * (d + 1))
     needed = jnp.where(isolated, d + 1.5, jnp.where(narrow, 2 * handful, handful))
     needed = jnp.where(isolated & (at_floor | narrow), handful - 0.5, needed)
-    needle = variances.any(0) & sharp & (count < needed)
-    flaws = jnp.where(needle, 2, at_floor & exact & ~isolated)
+    needle = widths.any(0) & sharp & (count < needed)
+    flaws = jnp.where(needle, NEEDLE, TIE * (at_floor & exact & ~isolated))
     # An atom that holds no row is empty, which is no flaw, and nor is the only atom there is.
-    return jnp.where((count > 1e-3) & (space.live.sum() > 1), flaws, 0).astype(jnp.int32)
+    return jnp.where(
+        (count > 1e-3) & space.live & (space.live.sum() + layout.background > 1), flaws, 0
+    ).astype(jnp.int32)

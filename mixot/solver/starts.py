@@ -1,6 +1,6 @@
 """Starting points, each proposed as a share of every row for every atom.
 
-Shares suit any kernel: `match_moments` turns them into atoms.
+Shares suit any kernel: its `start` turns them into atoms.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import matmul, safe_divide, total, weighted_quantile_rows
 from mixot._density import mix
+from mixot._spread import weighted_moments
 from mixot.domains import Atom
+from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
-from mixot.solver.space import Parameters
 
 Shares = Float[Array, "k n"]
 Positions = Float[Array, "d n"]
@@ -48,20 +49,12 @@ def positions(problem: Problem, whiten: Bool[Array, ""] | None = None) -> Positi
 
     Whitening shows the groups that a strong common factor, such as size, would hide.
     """
-    points = problem.features / problem.ruler.ravel()[:, None]
+    points = problem.positions
     if whiten is None or len(points) == 1:
         return points
-    _, (covariance,) = _moments(points, problem.rows.weights[None])
+    _, (covariance,) = weighted_moments(points, problem.rows.weights[None])
     factor = jnp.linalg.cholesky(covariance + 1e-3 * jnp.diag(jnp.diag(covariance) + 1e-9))
     return jnp.where(whiten, solve_triangular(factor, points, lower=True), points)
-
-
-def _moments(
-    points: Positions, weights: Shares
-) -> tuple[Float[Array, "k d"], Float[Array, "k d d"]]:
-    mean = matmul(weights, points.T)
-    centred = points - mean[..., None]
-    return mean, matmul(centred * weights[:, None], centred.mT)
 
 
 def _distances(points: Positions, index: Array) -> Float[Array, "m n"]:
@@ -77,7 +70,8 @@ def seeded(
     For a robust method a seed gains by the share of each distance that it removes, which far
     rows cannot dominate, and rows count less the further they lie from their seed.
     """
-    weights, robust = problem.rows.weights, problem.method.is_robust
+    weights, layout = problem.kernel.explicable(problem.rows), problem.space.layout
+    robust = problem.expects_outliers
 
     def add(nearest: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         levels, live = inputs
@@ -99,6 +93,9 @@ def seeded(
         apart = weights * (nearest > 0)
         typical = jnp.exp(safe_divide(matmul(apart, jnp.log(nearest + 1e-30)), apart.sum()))
         shares /= (1 + nearest / (30 * typical)) ** 2
+    if layout.background:
+        shares = 0.9 * shares * (weights > 0)
+        shares = shares.at[-1].set(1 - total(shares))
     return shares
 
 
@@ -125,9 +122,9 @@ def relocated(
     odds = problem.space.live * jax.lax.rsqrt(cost + 0.1 / problem.count)
     spare = jnp.arange(k) == weighted_quantile_rows(odds, draws.choices[:1])[0]
 
-    others = jnp.where(spare, 0, weights + 1e-6 * problem.space.live)
+    others = jnp.where(spare, 0, weights + 1e-6 * (problem.space.upper[:k] > 0))
     shares = others[:, None] * mix(others, logs)[1]
-    donor = weighted_quantile_rows(jnp.sqrt(others), draws.choices[1:2])[0]
+    donor = weighted_quantile_rows(jnp.sqrt(others) * problem.space.live, draws.choices[1:2])[0]
     own = rows.weights * shares[donor]
     ends = _distances(points, weighted_quantile_rows(own, draws.choices[2:]))
     side = ends[0] - ends[1]
@@ -144,7 +141,9 @@ def _worst_ball(
     rows = problem.rows
     # Half of the centres favour rows that the mixture finds unlikely.
     surprise = log_density.max() - log_density
-    odds = rows.weights * (1 + safe_divide(surprise, matmul(rows.weights, surprise)))
+    odds = problem.kernel.explicable(rows) * (
+        1 + safe_divide(surprise, matmul(rows.weights, surprise))
+    )
     distances = _distances(points, weighted_quantile_rows(odds, draws.balls))
     # The nearest of m random rows encloses about 1 / (m + 1) of the weight, in any dimension.
     marks = weighted_quantile_rows(rows.weights, draws.marks.ravel()).reshape(draws.marks.shape)
@@ -155,27 +154,33 @@ def _worst_ball(
 
     mass, atoms = _fit_shares(problem, inside)
     logs = problem.kernel.log_densities(atoms, rows.x, rows.known)
-    excess = jnp.minimum(logs - log_density, 3 if problem.method.is_robust else 25)
+    excess = jnp.minimum(logs - log_density, 3 if problem.expects_outliers else 25)
     share = mass[:, None] / 3
     gain = matmul(jnp.log1p(share * (jnp.exp(excess) - 1)), rows.weights)
-    enough = matmul(inside, problem.tallies(rows)) > rows.columns + 1.5
+    enough = (
+        matmul(inside, problem.tallies(rows))
+        > rows.covariates + min(rows.columns, 3 if problem.kernel.discrete else rows.columns) + 1.5
+    )
     return 0.8 * inside[jnp.argmax(jnp.where(enough & jnp.isfinite(gain), gain, -jnp.inf))]
 
 
 def _fit_shares(problem: Problem, shares: Shares) -> tuple[Array, Atom]:
     """The mass of each set of rows, and an atom with its moments."""
-    rows, features = problem.rows, problem.features
-    # An empty set gets the moments of all the data.
-    mass = matmul(shares, rows.weights)
-    weighted = rows.weights * jnp.where(mass[:, None] > 0, shares / mass[:, None], 1)
-    mean, covariance = _moments(features, weighted)
-    # Widen the sets of few rows, which would start as needles.
-    variances = jnp.diagonal(covariance, axis1=1, axis2=2)
-    pooled = matmul(mass, variances) / mass.sum()
-    widening = 1e-3 * variances + pooled / (1 + mass[:, None] * problem.count) ** 2 + 1e-12
-    covariance += widening[:, None] * jnp.eye(len(features), dtype=mass.dtype)
-    mean = mean.reshape(-1, *rows.x.shape[1:])
-    return mass, jax.vmap(problem.kernel.match_moments)(mean, covariance)
+    # An empty set gets an atom that fits all the data.
+    mass = matmul(shares, problem.rows.weights)
+    weights = problem.rows.weights * jnp.where(mass[:, None] > 0, shares / mass[:, None], 1)
+    return mass, problem.kernel.start(problem.rows, weights, mass * problem.count)
+
+
+def swapped(problem: Problem, optimum: Parameters, draws: Draws) -> Parameters:
+    """Two atoms change places, which matters where each place has constraints of its own."""
+    space, index = problem.space, jnp.arange(problem.space.k)
+    live = space.live.astype(optimum.dtype)
+    first = weighted_quantile_rows(live, draws.choices[:1])[0]
+    second = weighted_quantile_rows(live * (index != first) + 1e-6 * live, draws.choices[1:2])[0]
+    order = jnp.where(index == first, second, jnp.where(index == second, first, index))
+    measure = jax.tree.map(lambda leaf: leaf[order], space.layout.measure(optimum))
+    return space.nearest(measure.weights + 1e-3 / problem.count, measure.atoms)
 
 
 def from_shares(problem: Problem, shares: Shares) -> Parameters:

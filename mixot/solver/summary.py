@@ -6,30 +6,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mixot._arrays import safe_divide, weighted_quantile_rows
+from mixot._arrays import even_levels, replaced, safe_divide, weighted_quantile_rows
 from mixot.data import Rows
 from mixot.solver.problem import Problem
 
+# With this many cells a loss that is smooth in x is the full data's, but for rounding.
+_FINE_CELLS = 256
 
-def summarise(problem: Problem) -> Problem | None:
-    """The problem on fewer rows, or None where that would save little."""
-    rows, layout = problem.rows, problem.space.layout
-    if rows.columns == 1 and not rows.known:
-        cells = 32 * -(-layout.k // 4)
-        if rows.size <= 16 * cells:
+
+def summarise(problem: Problem, fine: bool = False) -> Problem | None:
+    """The problem on fewer rows, or None where that would save little.
+
+    Args:
+        fine: Whether it must have the same optimum, and not only optima near the same ones.
+    """
+    rows, layout, kernel = problem.rows, problem.space.layout, problem.kernel
+    if rows.columns == 1 and not rows.known and kernel.interpolates:
+        cells = max(32 * -(-layout.k // 4), _FINE_CELLS * fine)
+        if rows.size <= (8 if fine else 16) * cells:
             return None
-        nodes, weights = _gauss_nodes(rows.x.ravel(), rows.weights, cells)
-        return problem.on(Rows(nodes.reshape(-1, *rows.x.shape[1:]), weights, {}))
-    size = max(2048, 32 * layout.k * rows.columns)
-    if rows.size <= 2 * size:
-        return None
-    return problem.on(_subsample(problem, size), sampled=True)
-
-
-def _even_levels(count: int, dtype: jnp.dtype) -> Float[Array, " count"]:
-    """One level in each of `count` equal strata, jittered against a period in the rows."""
-    stratum = jnp.arange(count, dtype=dtype)
-    return (stratum + (0.5 + stratum * 0.618034) % 1) / count
+        logs = kernel.logarithmic and problem.method.is_likelihood
+        x = kernel.feature(rows.x, {}) if logs else rows.x
+        nodes, weights = _gauss_nodes(x.ravel(), rows.weights, cells)
+        nodes = (jnp.exp(nodes) if logs else nodes).reshape(-1, *rows.x.shape[1:])
+        summary = problem.on(Rows(nodes, weights, {}))
+    else:
+        size = max(2048, 32 * layout.k * (rows.columns + rows.covariates))
+        if fine or rows.size <= 2 * size:
+            return None
+        summary = problem.on(_subsample(problem, size), sampled=True)
+    return replaced(summary, method=problem.method.coarse())
 
 
 def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Array, Array]:
@@ -42,7 +48,7 @@ def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Arr
     counted = weights > 0
     low = x.min(where=counted, initial=jnp.inf)
     high = x.max(where=counted, initial=-jnp.inf)
-    edges = x[weighted_quantile_rows(weights, _even_levels(cells, x.dtype))]
+    edges = x[weighted_quantile_rows(weights, even_levels(cells, x.dtype))]
     grid = jnp.clip(safe_divide(x - low, high - low) * cells, 0, cells - 1).astype(jnp.int32)
     cell = grid + (x > edges[:, None]).sum(0, dtype=jnp.int32)
 
@@ -66,9 +72,9 @@ def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Arr
 def _subsample(problem: Problem, size: int) -> Rows:
     """An importance sample. A quarter of it favours far rows, or a small cluster could be lost."""
     rows = problem.rows
-    features = problem.features / problem.ruler.ravel()[:, None]
+    features = problem.positions
     centre = (features * rows.weights).sum(1, keepdims=True)
     distance = ((features - centre) ** 2).sum(0)
     odds = 0.75 + 0.25 * safe_divide(distance, jnp.sum(rows.weights * distance))
-    index = weighted_quantile_rows(rows.weights * odds, _even_levels(size, odds.dtype))
+    index = weighted_quantile_rows(rows.weights * odds, even_levels(size, odds.dtype))
     return rows.take(index, 1 / odds[index]).normalised()

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 
 from mixot._arrays import eps, safe_divide
 from mixot.solver.descent import Descent
+from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
-from mixot.solver.space import Parameters
 
 
 def tidy(problem: Problem, descent: Descent) -> Parameters:
@@ -18,12 +18,18 @@ def tidy(problem: Problem, descent: Descent) -> Parameters:
 
     target = point.parameters - safe_divide(point.gradient, point.metric)
     lower = space.lower_at(parameters)
-    weightless = space.layout.is_weight & ((parameters - lower) * problem.count < 1e-4)
-    sinks = (target <= lower) | weightless
-    if space.k > 1:
-        sinks &= ~space.pivot(parameters)
-    parameters = jnp.where(sinks & (point.gradient > 0), lower, parameters)
-    parameters = jnp.where(target >= space.upper, space.upper, parameters)
+    # A share this close to its bound stands for no part of a row.
+    shares = space.layout.is_weight | space.layout.marked("is_share")
+    near = jnp.where(space.layout.is_weight, 0, 20 * rounding) + 1e-4 / problem.count
+    inert = ~space.layout.is_weight & (point.gradient == 0)
+    falls = (target <= lower) | (shares & (parameters - lower < near))
+    rises = (target >= space.upper) | (shares & (space.upper - parameters < near))
+    free = ~space.pivot(parameters, point.gradient)
+    parameters = jnp.where(free & falls & ((point.gradient > 0) | inert), lower, parameters)
+    parameters = jnp.where(free & rises & ((point.gradient < 0) | inert), space.upper, parameters)
+    # A cap or a penalty on the weights may be why an atom is split in two.
+    if space.capped or problem.method.is_penalised:
+        return space.project(parameters)
     return space.normalise(_merge(problem, parameters, point.metric))
 
 
@@ -35,6 +41,7 @@ def _merge(problem: Problem, parameters: Parameters, metric: Parameters) -> Para
     squares = (atoms[..., None] - atoms[:, None]) ** 2
     distance = (squares * (curvature[..., None] + curvature[:, None])).sum(0)
     close = distance <= eps(weights) ** 0.7 * jnp.minimum(weights, weights[:, None]) ** 2
+    close &= layout.is_atom & layout.is_atom[:, None]
     host = jnp.argmax((close & (weights > 0)) | jnp.eye(k, dtype=bool), axis=1)
     least = space.lower[:k]
     merged = least + jnp.where(host == jnp.arange(k)[:, None], weights - least, 0).sum(1)

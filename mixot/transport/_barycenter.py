@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from mixot._arrays import eps, frozen, matmul, select
 from mixot.domains import Domain
-from mixot.measure import MixingMeasure, assemble
+from mixot.measure import MixingMeasure, assemble, canonical_order
 from mixot.transport._arguments import as_count, check_measures
 from mixot.transport._batches import Measures, as_batch, as_shares, law_of, pooled
 from mixot.transport._costs import Cost
@@ -114,8 +114,7 @@ def _barycenter(
     best = take(ends, ends.value.argmin())
     best_weights, atoms, solved = _with_derivatives(problem, _on_simplex(best.position), best.atoms)
     if init is None:
-        keys = jax.vmap(pair.domain.embed)(frozen(atoms)).T[::-1]
-        order = jnp.lexsort([*keys, best_weights == 0])
+        order = canonical_order(assemble(best_weights, atoms, pair.domain))
         best_weights, atoms = take((best_weights, atoms), order)
     settled = unless(best.quiet >= PATIENCE, TransportStatus.UNSETTLED)
     finite = unless(jnp.isfinite(best.value), TransportStatus.OVERFLOW)

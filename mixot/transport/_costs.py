@@ -144,7 +144,7 @@ def by_field(values: Any, domain: Domain, name: str) -> list[Any]:
     if not set(values) <= set(names):
         have = f"the fields {list(names)}" if names else "no fields"
         raise ValueError(f"{name} has the fields {list(values)}, but the atoms have {have}.")
-    return [values.get(field) for field in names]
+    return [values.get(path[0]) for path in domain.paths]
 
 
 def by_coordinate(

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, DTypeLike, Float
 
-from mixot.measure import MASS_TOLERANCE
+from mixot._arrays import MASS_TOLERANCE
 from mixot.transport._status import Code, TransportStatus, first_trouble, unless
 
 Marginals = tuple[Float[Array, " n"], Float[Array, " m"]]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from mixot.domains import Domain, Real, Record
-from mixot.measure import MixingMeasure
+from mixot.domains import Domain
+from mixot.measure import MixingMeasure, name_of, plain_domain
 from mixot.transport._mass import Marginals, marginals, precision_of
 from mixot.transport._status import Code, Result, TransportStatus, first_trouble, run, unless
 
@@ -94,11 +94,7 @@ def over_batch(function: Callable, shapes: Sequence[Shape]) -> Callable:
 
 def domain_of(G: MixingMeasure) -> Domain:
     """The measure's domain, which for a plain one is real numbers."""
-    if G.domain is not None:
-        return G.domain
-    if isinstance(G.atoms, Mapping):
-        return Record(**{name: Real() for name in sorted(G.atoms)})
-    return Real()
+    return G.domain or plain_domain(G.atoms)
 
 
 def aligned_atoms(G: MixingMeasure, H: MixingMeasure) -> tuple[Domain, PyTree, PyTree]:
@@ -152,6 +148,8 @@ def _embedded_size(domain: Domain, atoms: PyTree) -> int | None:
 
 def describe(atoms: PyTree, depth: int = 1) -> str:
     if isinstance(atoms, Mapping):
-        fields = (f"{name!r} of shape {atoms[name].shape[depth:]}" for name in sorted(atoms))
+        domain = plain_domain(atoms)
+        leaves = zip(domain.paths, domain.split(atoms), strict=True)
+        fields = (f"{name_of(path)!r} of shape {leaf.shape[depth:]}" for path, leaf in leaves)
         return "fields " + ", ".join(fields)
     return f"shape {atoms.shape[depth:]}"

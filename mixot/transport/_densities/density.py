@@ -94,7 +94,7 @@ def as_densities(p: Any, q: Any, known: Any) -> tuple[Density, Density]:
                 f"{name} must be a Mixture, not {type(mixture).__name__}. "
                 "Pass fit.mixture, or Mixture(kernel, measure)."
             )
-    p, q = (Density(mixture, mixture._read_known(known, ())) for mixture in (p, q))
+    p, q = (Density(mixture.joint(), mixture._read_known(known, ())) for mixture in (p, q))
     if p.columns != q.columns:
         raise ValueError(f"p has {p.columns} column(s) and q has {q.columns}. They must agree.")
     return p, q

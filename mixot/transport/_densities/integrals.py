@@ -9,7 +9,6 @@ from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot._arrays import eps, frozen
-from mixot.kernels import Kernel
 from mixot.measure import assemble
 from mixot.transport._densities.density import Density, Estimate
 from mixot.transport._densities.quadrature import integrate
@@ -26,7 +25,7 @@ _PLANE_SCORES = np.linspace(-7.5, 7.5, 11)
 
 def has_quadrature(p: Density, q: Density) -> bool:
     if p.columns == 1:
-        return all(type(side.mixture.kernel).tails is not Kernel.tails for side in (p, q))
+        return all(side.mixture.kernel.has_cdf for side in (p, q))
     few = p.measure.k + q.measure.k <= PLANE_COMPONENTS
     return p.columns == 2 and p.is_normal and q.is_normal and few
 

@@ -1,5 +1,6 @@
 """The maximum mean discrepancy between two mixtures."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from mixot import _bumps
 from mixot._arrays import as_numbers, frozen, is_concrete
-from mixot.kernels import Kernel
 from mixot.mixture import Mixture
-from mixot.rkhs import Gaussian
+from mixot.rkhs import Gaussian, ReproducingKernel
 from mixot.status import require
 from mixot.transport._arguments import as_count
 from mixot.transport._densities.density import (
@@ -34,7 +35,7 @@ def mmd(
     q: Mixture,
     bandwidth: Any,
     *,
-    rkhs: Gaussian | None = None,
+    rkhs: ReproducingKernel | None = None,
     key: PRNGKeyArray | None = None,
     samples: int | None = None,
     known: Any = None,
@@ -64,17 +65,22 @@ def mmd(
 def _share_products(p: Mixture, q: Mixture) -> bool:
     """Whether both have one kernel with a known K. Traced kernels are compared as they run."""
     same = eqx.tree_equal(p.kernel, q.kernel)
-    has_products = type(p.kernel).rkhs_product is not Kernel.rkhs_product
+    has_products = p.joint().kernel.has_rkhs and q.joint().kernel.has_rkhs
     return has_products and (not is_concrete(same) or bool(same))
 
 
-def _closed_form(p: Density, q: Density, rkhs: Gaussian, bandwidth: Array) -> Estimate:
+def _closed_form(p: Density, q: Density, rkhs: ReproducingKernel, bandwidth: Array) -> Estimate:
     normal = p.is_normal and q.is_normal
 
     def product(x: Any, y: Any) -> Scalar:
         if isinstance(x, Normals):
-            return rkhs.of_normal(x.mean - y.mean, x.covariance + y.covariance, bandwidth)
-        return p.mixture.kernel.rkhs_product(rkhs, bandwidth, x, y, p.known)
+            return rkhs.mix(
+                functools.partial(_bumps.of_normal, x.mean - y.mean, x.covariance + y.covariance),
+                bandwidth,
+            )
+        return rkhs.mix(
+            lambda width: p.mixture.kernel.rkhs_product(width, x, y, p.known), bandwidth
+        )
 
     def expectation(first: Density, second: Density) -> Scalar:
         atoms = (side.normals() if normal else side.measure.atoms for side in (first, second))
@@ -88,7 +94,12 @@ def _closed_form(p: Density, q: Density, rkhs: Gaussian, bandwidth: Array) -> Es
 
 
 def _sampled(
-    p: Density, q: Density, rkhs: Gaussian, bandwidth: Array, key: PRNGKeyArray, samples: int
+    p: Density,
+    q: Density,
+    rkhs: ReproducingKernel,
+    bandwidth: Array,
+    key: PRNGKeyArray,
+    samples: int,
 ) -> Estimate:
     """Independent unbiased terms, each from two draws of each side."""
     count = samples // 4
@@ -101,8 +112,11 @@ def _sampled(
         return [(x[:count], ratio[:count]), (x[count:], ratio[count:])]
 
     def ker(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
-        at = jax.vmap(lambda gap: rkhs.of_normal(gap, jnp.zeros_like(gap), bandwidth))
-        return at(first[0] - second[0]) * first[1] * second[1]
+        def at(x: Array, y: Array) -> Scalar:
+            x, y = (row.reshape(p.mixture.row_shape) for row in (x, y))
+            return rkhs.mix(lambda width: p.mixture.kernel.rkhs_points(width, x, y, {}), bandwidth)
+
+        return jax.vmap(at)(first[0], second[0]) * first[1] * second[1]
 
     (x, other_x), (y, other_y) = map(draw, (p, q), jax.random.split(key))
     terms = ker(x, other_x) + ker(y, other_y) - ker(x, other_y) - ker(other_x, y)

@@ -1,0 +1,170 @@
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from mixot._arrays import is_concrete, replaced
+from mixot.data import OBSERVED, Known, Rows
+from mixot.domains import Real, Simplex, UnitInterval
+from mixot.kernels._base import Scalar, Shape
+from mixot.kernels._counts import off_zero
+from mixot.kernels._tables import TableKernel
+
+# A level is a column of the rows' table, so codes such as years or identifiers are refused.
+MAX_LEVELS = 100_000
+
+
+class _Outcomes(TableKernel):
+    """Columns that each hold one of a few codes, and are independent given the atom."""
+
+    marginalises = masks_freely = True
+
+    def row_shape(self, columns: int) -> Shape:
+        return (columns,) if columns > 1 else ()
+
+    def _indicators(self, x: Array, known: Known, levels: int) -> Array:
+        chosen = x[..., None] == jnp.arange(levels, dtype=x.dtype)
+        return (chosen & known[OBSERVED][..., None] if OBSERVED in known else chosen).astype(
+            x.dtype
+        )
+
+    def draw(self, key: PRNGKeyArray, atom: Array, known: Known) -> Array:
+        return jax.random.categorical(key, jnp.log(self.probabilities(atom))).astype(atom.dtype)
+
+    def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
+        """Of the codes."""
+        probabilities = self.probabilities(atom)
+        codes = jnp.arange(probabilities.shape[-1], dtype=atom.dtype)
+        mean = (probabilities * codes).sum(-1)
+        return mean, (probabilities * (codes - mean[..., None]) ** 2).sum(-1)
+
+    def characteristic(self, w: Array, atom: Array, known: Known) -> Array:
+        probabilities = self.probabilities(atom)
+        phases = w[..., None] * jnp.arange(probabilities.shape[-1], dtype=atom.dtype)
+        return jnp.prod((probabilities * jnp.exp(1j * phases)).sum(-1))
+
+    def tails(self, x: Array, atom: Array, known: Known) -> tuple[Scalar, Scalar]:
+        probabilities = self.probabilities(atom)
+        below = jnp.arange(probabilities.shape[-1]) <= x
+        return jnp.sum(probabilities * below), jnp.sum(probabilities * ~below)
+
+    def cluster_width(self, rows: Rows) -> Array:
+        return jnp.full(rows.x.shape[1:], 0.4, rows.x.dtype)
+
+    def _agreeing(self, first: Array, second: Array, bandwidth: Array, known: Known) -> Scalar:
+        """E ker, where any two different codes are one apart."""
+        same = (first * second).sum(-1)
+        factors = same + (1 - same) * jnp.exp(-0.5 / bandwidth**2)
+        return jnp.prod(jnp.where(known.get(OBSERVED, True), factors, 1))
+
+    def rkhs_points(self, bandwidth: Array, x: Array, y: Array, known: Known) -> Scalar:
+        return self._agreeing(self.counts(x, known), self.counts(y, known), bandwidth, known)
+
+    def rkhs_mean(self, bandwidth: Array, x: Array, atom: Array, known: Known) -> Scalar:
+        return self._agreeing(self.counts(x, known), self.probabilities(atom), bandwidth, known)
+
+    def rkhs_product(self, bandwidth: Array, atom: Array, other: Array, known: Known) -> Scalar:
+        return self._agreeing(*map(self.probabilities, (atom, other)), bandwidth, known)
+
+
+class Bernoulli(_Outcomes):
+    """Latent classes of yes-or-no answers. Atoms are the probabilities of a 1, `(k, d)`."""
+
+    def domain(self, shape: Shape) -> Real:
+        return UnitInterval(shape)
+
+    def columns_of(self, atom: Array) -> int:
+        return jax.tree.leaves(atom)[0].size
+
+    def extent(self, known: Known) -> tuple[Any, Any]:
+        return 0.0, 1.0
+
+    def support(self, x: Any, known: dict[str, Any]) -> dict[str, Any]:
+        return {"x must be 0 or 1 for Bernoulli": (x == 0) | (x == 1)}
+
+    def counts(self, x: Array, known: Known) -> Array:
+        return self._indicators(x, known, 2)
+
+    def probabilities(self, atoms: Array) -> Array:
+        return jnp.stack([1 - atoms, atoms], -1)
+
+    def from_probabilities(self, probabilities: Array) -> Array:
+        return probabilities[..., 1]
+
+    def coordinate_units(self, atom: Array) -> Array:
+        return jnp.sqrt(off_zero(atom * (1 - atom))).ravel()
+
+
+class Categorical(_Outcomes):
+    """Latent classes of answers coded 0, 1, 2 and so on.
+
+    Atoms are probabilities: `(k, levels)` for one column and `(k, d, most levels)` for several,
+    with zeros past each column's own levels.
+
+    Args:
+        levels: Their number, for all columns or for each. By default it is one more than a
+            column's largest code, which needs concrete data.
+    """
+
+    levels: int | tuple[int, ...] | None = eqx.field(static=True)
+
+    def __init__(self, levels: int | Sequence[int] | None = None):
+        if levels is not None:
+            each = tuple(map(operator.index, np.ravel(levels)))
+            if not all(1 <= count <= MAX_LEVELS for count in each):
+                raise ValueError(f"levels must be from 1 to {MAX_LEVELS}, not {levels}.")
+            levels = each if len(each) > 1 else each[0]
+        self.levels = levels
+
+    @property
+    def _most(self) -> int:
+        assert self.levels is not None
+        return int(np.max(self.levels))
+
+    @property
+    def columns(self) -> int:
+        return np.size(self.levels)  # pyright: ignore[reportArgumentType]
+
+    def row_shape(self, columns: int) -> Shape:
+        if self.columns not in (1, columns):
+            raise ValueError(f"levels has {self.columns} entries, but x has {columns} column(s).")
+        return super().row_shape(columns)
+
+    def columns_of(self, atom: Array) -> int:
+        shape = jax.tree.leaves(atom)[0].shape
+        return shape[0] if len(shape) == 2 else 1
+
+    def sized_for_rows(self, x: Any, known: dict[str, Any]) -> Self:
+        if self.levels is not None:
+            return self
+        if not is_concrete(x):
+            raise ValueError("Categorical needs levels= when x is traced.")
+        largest = np.max(x, 0, where=np.isfinite(x), initial=0)
+        return type(self)(np.minimum(largest, MAX_LEVELS - 1).astype(int) + 1)
+
+    def sized_for_atom(self, atom: Array) -> Self:
+        shape = jax.tree.leaves(atom)[0].shape
+        return self if self.levels else replaced(self, levels=shape[-1] if shape else 1)
+
+    def domain(self, shape: Shape) -> Simplex:
+        ragged = self.levels if isinstance(self.levels, tuple) else None
+        return Simplex((*shape, self._most), levels=ragged)
+
+    @property
+    def collapses(self) -> bool:
+        return False
+
+    def extent(self, known: Known) -> tuple[Any, Any]:
+        return 0.0, self._most - 1.0
+
+    def support(self, x: Any, known: dict[str, Any]) -> dict[str, Any]:
+        holds = (x >= 0) & (x == x.round()) & (x < np.asarray(self.levels))
+        return {f"x must be a code 0, 1, 2, ... below the levels, {self.levels}": holds}
+
+    def counts(self, x: Array, known: Known) -> Array:
+        return self._indicators(x, known, self._most)

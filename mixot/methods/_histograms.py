@@ -1,0 +1,160 @@
+"""The data and a mixture as two sets of masses on the same points.
+
+Both are blurred alike, so a distance between the masses is least at the true measure, however
+coarse they are. That keeps the estimate at the root-n rate with no bandwidth to shrink.
+"""
+
+import abc
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mixot._arrays import even_levels, frozen, matmul, principal, weighted_quantile_rows
+from mixot.data import Rows
+from mixot.domains import Atom
+from mixot.kernels import Kernel
+
+Masses = Float[Array, " m"]
+Scalar = Float[Array, ""]
+_WIDEST_GAPS = 4
+
+
+def cdf_obstacle(kernel: Kernel, rows: Rows, truncation: Any) -> str | None:
+    if rows.columns > 1:
+        return f"{kernel.name} lacks a cdf on these rows, which needs one column"
+    if truncation is not None and kernel.period:
+        return "it cannot take truncation= on the circle"
+    return None if kernel.has_cdf else f"{kernel.name} lacks a cdf"
+
+
+def histogram_obstacle(kernel: Kernel, rows: Rows, truncation: Any) -> str | None:
+    obstacle = cdf_obstacle(kernel, rows, truncation)
+    if obstacle is None or truncation is not None:
+        return obstacle
+    return None if kernel.has_rkhs else f"{kernel.name} lacks both a cdf and Gaussian smoothing"
+
+
+def sorted_column(kernel: Kernel, rows: Rows) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+    x = principal(rows.x.ravel(), kernel.period)
+    order = jnp.argsort(frozen(x))
+    return x[order], rows.weights[order]
+
+
+class Histogram(eqx.Module):
+    @abc.abstractmethod
+    def features(self, kernel: Kernel, atom: Atom) -> Masses: ...
+
+    @abc.abstractmethod
+    def statistics(self, kernel: Kernel, rows: Rows) -> Masses: ...
+
+    def shares(self, expected: Masses, targets: Masses) -> tuple[Masses, Masses, Any]:
+        """The mixture's masses and the data's, and a loss for any mass that they leave out."""
+        expected = jnp.where(expected > 0, expected, 0)
+        return expected / expected.sum(), targets, 0.0
+
+
+class Cells(Histogram):
+    """Intervals of the line, which are finer in the tails, and part far rows from the rest."""
+
+    edges: Float[Array, " m+1"]
+    points: Float[Array, "m 1"]
+
+    def __init__(self, kernel: Kernel, rows: Rows, count: Any, most: int, truncation: Any):
+        """About `count` cells, which may be traced, and at most `most`."""
+        x, weights = sorted_column(kernel, rows)
+        # A row without weight takes the place of the last one before it that has some.
+        index = jax.lax.cummax(jnp.where(weights > 0, jnp.arange(len(x)), jnp.argmax(weights > 0)))
+        x, margin = x[index], kernel.cluster_width(rows).reshape(())
+        fraction = jnp.minimum(jnp.arange(1, most + 1, dtype=x.dtype) / (count + 0.382), 1)
+        left = x[weighted_quantile_rows(weights, jnp.sin(math.pi / 2 * fraction) ** 2)]
+        gaps, widest = jax.lax.top_k(frozen(jnp.diff(x, append=x[-1:])), min(_WIDEST_GAPS, len(x)))
+        left = jnp.append(left, jnp.where(gaps > 4 * margin, x[widest], x[-1]))
+        following = jnp.searchsorted(frozen(x), frozen(left), "right")
+        right = jnp.where(
+            following < len(x), x[jnp.minimum(following, len(x) - 1)], x[-1] + 2 * margin
+        )
+        # An edge lies halfway between two rows, or two edges leave a wide gap empty.
+        reach = jnp.minimum((right - left) / 2, margin)
+        second = jnp.where(reach < margin, left + reach, right - reach)
+        edges = jnp.sort(jnp.concatenate([x[:1] - margin, left + reach, second]))
+        lower, upper = truncation or (-jnp.inf, jnp.inf)
+        lower = jnp.reshape(lower, 1).astype(x.dtype)
+        lower = lower if (before := kernel.before(lower)) is None else before
+        self.edges = jnp.concatenate([lower, jnp.clip(edges, lower, upper), jnp.reshape(upper, 1)])
+        finite = jnp.concatenate([edges[:1] - margin, edges, edges[-1:] + margin])
+        self.points = (finite[1:] + finite[:-1])[:, None] / 2
+
+    def features(self, kernel: Kernel, atom: Atom) -> Masses:
+        below, above = jax.vmap(lambda x: kernel.extended_tails(x, atom, {}))(self.edges)
+        return jnp.where(below[1:] < 0.5, jnp.diff(below), -jnp.diff(above))
+
+    def statistics(self, kernel: Kernel, rows: Rows) -> Masses:
+        x = principal(rows.x.ravel(), kernel.period)
+        cell = jnp.searchsorted(frozen(self.edges[1:-1]), frozen(x))
+        return jax.ops.segment_sum(rows.weights, cell, len(self.points))
+
+
+class Values(Histogram):
+    """The distinct rows of discrete data, and a last point for all others."""
+
+    rows: Rows
+    truncation: tuple[Array, Array] | None
+
+    def features(self, kernel: Kernel, atom: Atom) -> Masses:
+        atoms = jax.tree.map(lambda leaf: leaf[None], atom)
+        masses = jnp.exp(kernel.log_densities(atoms, self.rows.x, {})[0])
+        seen = (
+            1 if self.truncation is None else jnp.exp(kernel.log_mass(*self.truncation, atom, {}))
+        )
+        return jnp.append(masses, seen)
+
+    def statistics(self, kernel: Kernel, rows: Rows) -> Masses:
+        """Each value's share, on the first row that has it."""
+        cells = frozen(rows.x).reshape(rows.size, -1)
+        order = jnp.lexsort(cells.T)
+        fresh = jnp.append(True, (cells[order[1:]] != cells[order[:-1]]).any(1))
+        first = order[jax.lax.cummax(jnp.where(fresh, jnp.arange(rows.size), 0))]
+        return jax.ops.segment_sum(rows.weights[order], first, rows.size)
+
+    def shares(self, expected: Masses, targets: Masses) -> tuple[Masses, Masses, Any]:
+        return expected[:-1] / expected[-1], targets, 0.0
+
+
+class Windows(Histogram):
+    """Gaussian windows about some of the rows, which stand for equal shares of the data."""
+
+    points: Float[Array, "m ..."]
+    bandwidth: Array
+
+    def __init__(self, kernel: Kernel, rows: Rows, count: int):
+        # In sorted order, so that the choice does not depend on the order of the rows.
+        order = jnp.lexsort(frozen(rows.x).reshape(rows.size, -1).T[:4][::-1])
+        levels = even_levels(count, rows.x.dtype)
+        self.points = rows.x[order[weighted_quantile_rows(rows.weights[order], levels)]]
+        self.bandwidth = math.sqrt(rows.columns) / 2 * kernel.cluster_width(rows)
+
+    def features(self, kernel: Kernel, atom: Atom) -> Masses:
+        return jax.vmap(lambda x: kernel.rkhs_mean(self.bandwidth, x, atom, {}))(self.points)
+
+    def statistics(self, kernel: Kernel, rows: Rows) -> Masses:
+        def window(x: Array, y: Array) -> Scalar:
+            return kernel.rkhs_points(self.bandwidth, x, y, {})
+
+        def on_block(block: Rows) -> Masses:
+            heights = jax.vmap(jax.vmap(window, (None, 0)), (0, None))(self.points, block.x)
+            return matmul(heights, block.weights)
+
+        return rows.sum_over_blocks(on_block, len(self.points) * rows.columns)
+
+    def shares(self, expected: Masses, targets: Masses) -> tuple[Masses, Masses, Any]:
+        # A little of both keeps the ratio steady in a window that holds only its own row.
+        ballast = 0.02 * targets.mean()
+        ratios = (jnp.maximum(expected, -ballast / 2) + ballast) / (
+            jnp.maximum(targets, 0) + ballast
+        )
+        even = jnp.full_like(ratios, 1 / len(ratios))
+        return ratios / ratios.sum(), even, (jnp.sqrt(ratios.mean()) - 1) ** 2 / 2
