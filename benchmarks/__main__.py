@@ -4,10 +4,16 @@ import argparse
 
 import jax
 
-from benchmarks import batches, first_call, multivariate, transport
+from benchmarks import batches, families, first_call, multivariate, steps, transport
 from benchmarks.timing import Row
 
-COMPARISONS = {"batches": batches, "multivariate": multivariate, "transport": transport}
+COMPARISONS = {
+    "batches": batches,
+    "families": families,
+    "multivariate": multivariate,
+    "transport": transport,
+}
+REPORTS = {"steps": steps, "first_call": first_call}
 HEADINGS = ["Work", "Peer", "Time", "Peer's", "Ratio", "Target", "Compile", "Objective", "Peer's"]
 
 
@@ -37,15 +43,15 @@ def print_line(texts: list[str]) -> None:
 
 
 def main() -> None:
-    everything = [*COMPARISONS, "first_call"]
+    everything = [*COMPARISONS, *REPORTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=everything, help=f"any of {everything}")
     names = parser.parse_args().names
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
     for name in names:
         print(f"\n## {name}\n")
-        if name == "first_call":
-            first_call.report()
+        if name in REPORTS:
+            REPORTS[name].report()
             continue
         print_line(HEADINGS)
         print_line(["---"] * len(HEADINGS))

@@ -64,6 +64,8 @@ class Method(eqx.Module):
     takes: ClassVar[frozenset[str]] = frozenset({"known", "missing"})
     # An error may suggest it, as it needs no arguments.
     is_default: ClassVar[bool] = False
+    # The error of the loss, in units of the rounding of one sum.
+    roughness: ClassVar[float] = 1.0
     # The default tolerance in float32 and in float64.
     tolerances: ClassVar[tuple[float, float]] = (2e-6, 1e-7)
 
@@ -95,7 +97,8 @@ class Method(eqx.Module):
             return
         others = (other.truncated(self.truncation) for other in default_methods())
         names = [f"{type(m).__name__}()" for m in others if m.hindrance(kernel, rows) is None]
-        remedy = f"Use {' or '.join(names)}." if names else "No other method does either."
+        listed = " or ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+        remedy = f"Use {listed}." if names else "No other method does either."
         raise NotImplementedError(f"{type(self).__name__} does not apply: {hindrance}. {remedy}")
 
     def validate(self, kernel: Kernel, rows: Rows, k: int) -> Any:

@@ -69,18 +69,23 @@ class Cells(Histogram):
         # A row without weight takes the place of the last one before it that has some.
         index = jax.lax.cummax(jnp.where(weights > 0, jnp.arange(len(x)), jnp.argmax(weights > 0)))
         x, margin = x[index], kernel.cluster_width(rows).reshape(())
+        following = jnp.append(x[1:], x[-1] + 2 * margin)
         fraction = jnp.minimum(jnp.arange(1, most + 1, dtype=x.dtype) / (count + 0.382), 1)
-        left = x[weighted_quantile_rows(weights, jnp.sin(math.pi / 2 * fraction) ** 2)]
-        gaps, widest = jax.lax.top_k(frozen(jnp.diff(x, append=x[-1:])), min(_WIDEST_GAPS, len(x)))
-        left = jnp.append(left, jnp.where(gaps > 4 * margin, x[widest], x[-1]))
-        following = jnp.searchsorted(frozen(x), frozen(left), "right")
-        right = jnp.where(
-            following < len(x), x[jnp.minimum(following, len(x) - 1)], x[-1] + 2 * margin
-        )
-        # An edge lies halfway between two rows, or two edges leave a wide gap empty.
-        reach = jnp.minimum((right - left) / 2, margin)
-        second = jnp.where(reach < margin, left + reach, right - reach)
-        edges = jnp.sort(jnp.concatenate([x[:1] - margin, left + reach, second]))
+        levels = jnp.append(jnp.sin(math.pi / 2 * fraction) ** 2, 0.5)
+        quantiles = x[weighted_quantile_rows(weights, levels)]
+        median = quantiles[-1]
+        # An edge lies halfway to the next distinct value, so that ties stay together.
+        last = jnp.searchsorted(frozen(x), frozen(quantiles[:-1]), "right") - 1
+        halfway = x[last] + jnp.minimum((following[last] - x[last]) / 2, margin)
+
+        # Two more leave each gap empty that is wide for its distance from the middle.
+        gaps, distance = following - x, jnp.minimum(abs(x - median), abs(following - median))
+        scores = jnp.where(gaps > 4 * margin, gaps / (distance + margin), 0)
+        scores, widest = jax.lax.top_k(frozen(scores), min(_WIDEST_GAPS, len(x)))
+        sides = jnp.stack([x[widest] + margin, following[widest] - margin])
+        outer = jnp.stack([x[0] - margin, x[-1] + margin])
+        edges = jnp.concatenate([outer, halfway, jnp.where(scores > 0, sides, outer[1]).ravel()])
+        edges = jnp.sort(edges)
         lower, upper = truncation or (-jnp.inf, jnp.inf)
         lower = jnp.reshape(lower, 1).astype(x.dtype)
         lower = lower if (before := kernel.before(lower)) is None else before

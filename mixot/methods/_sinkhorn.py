@@ -38,6 +38,7 @@ class Sinkhorn(Matching):
 
     is_default = True
     takes = frozenset({"truncation"})
+    roughness = 16.0
     tolerances = (3e-5, 1e-7)
 
     def __init__(self, epsilon: ArrayLike | None = None):

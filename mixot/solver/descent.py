@@ -122,7 +122,7 @@ def step(stepper: Stepper, state: Descent, sums: Any) -> Descent:
     """Given the trial's `sums`, keep it if it is better, and choose the next."""
     steps, before = state.steps + 1, state.best
     point = stepper.point(state.trial, sums)
-    noise = 4 * eps(point.value) * (1 + abs(point.value))
+    noise = 4 * stepper.problem.rounding(point.value)
     change = point.value - before.value
     # Where rounding hides the change, the mean of the two gradients still shows its sign.
     move = point.parameters - before.parameters

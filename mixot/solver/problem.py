@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from mixot._arrays import matmul, replaced
+from mixot._arrays import eps, matmul, replaced
 from mixot._density import mix
 from mixot.data import LOWER, Rows
 from mixot.kernels import Kernel
@@ -51,6 +51,10 @@ class Problem(eqx.Module):
     @property
     def positions(self) -> Float[Array, "d n"]:
         return self.kernel.positions(self.rows, self.ruler)
+
+    def rounding(self, value: Float[Array, ""]) -> Float[Array, ""]:
+        """The error in a value of the loss."""
+        return self.method.roughness * eps(value) * (1 + abs(value))
 
     def loss(self, parameters: Parameters) -> Float[Array, ""]:
         return self.method.total_loss(self.kernel, self.space.layout.measure(parameters), self.rows)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mixot._arrays import eps, select
+from mixot._arrays import select
 from mixot.solver import starts
 from mixot.solver.descent import Descent
 from mixot.solver.layout import Parameters
@@ -104,7 +104,7 @@ def search(
 
 def _agreement(problem: Problem, value: Float[Array, ""]) -> Float[Array, ""]:
     """Losses this close belong to one optimum, or to two that no one could tell apart."""
-    return 0.005 / problem.evidence + 20 * eps(value) * (1 + abs(value))
+    return 0.005 / problem.evidence + 20 * problem.rounding(value)
 
 
 def _near(problem: Problem) -> Float[Array, ""]:

@@ -72,11 +72,9 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
         narrow |= widths.any(0) & (2 * (log_width - typical) < np.log(_NARROW))
         least = jnp.log(problem.ruler).sum() + np.log(eps(table)) * 0.6
         at_floor |= unlimited.any(0) & (log_width < least)
-        at_floor |= (
-            widths
-            & (table > 0.1 * layout.table(space.floor))
-            & layout.table(space.floor == space.upper)
-        ).any(0)
+        lower, upper = layout.table(space.lower), layout.table(space.upper)
+        near = (table < 100 * lower) | (table > 0.1 * upper)
+        at_floor |= (widths & ~variances & near).any(0)
 
     handful = max(5, 2 * (d + 1))
     needed = jnp.where(isolated, d + 1.5, jnp.where(narrow, 2 * handful, handful))

@@ -41,7 +41,7 @@ def summarise(problem: Problem, fine: bool = False) -> Problem | None:
 def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Array, Array]:
     """Two nodes to a cell that keep its mass and its first three moments.
 
-    The edges are an even grid, which splits gaps and tails, and as many rows of the data, which
+    The edges are a grid, which splits gaps and tails, and as many rows of the data, which
     resolve the crowded places. Each family's count of edges below x rises with x, so their sum
     numbers the cells without any sorting.
     """
@@ -49,7 +49,17 @@ def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Arr
     low = x.min(where=counted, initial=jnp.inf)
     high = x.max(where=counted, initial=-jnp.inf)
     edges = x[weighted_quantile_rows(weights, even_levels(cells, x.dtype))]
-    grid = jnp.clip(safe_divide(x - low, high - low) * cells, 0, cells - 1).astype(jnp.int32)
+    middle = jnp.median(edges)
+    reach = 6 * jnp.median(abs(edges - middle))
+
+    def warp(x: Array) -> Array:
+        """Even near the bulk, and squeezed where heavy tails or outliers would take all cells."""
+        return safe_divide(x - middle, reach + abs(x - middle)) + safe_divide(
+            x - middle, high - low
+        )
+
+    level = safe_divide(warp(x) - warp(low), warp(high) - warp(low))
+    grid = jnp.clip(level * cells, 0, cells - 1).astype(jnp.int32)
     cell = grid + (x > edges[:, None]).sum(0, dtype=jnp.int32)
 
     def in_cells(reduce: Callable, values: Array) -> Array:
