@@ -68,5 +68,7 @@ def report() -> None:
         for name, criterion in CRITERIA.items():
             rates = np.reshape(success_rates(kernel, draw, criterion), (len(TRUTHS), -1))
             cells = [" / ".join(f"{rate:.0f}" for rate in by_size) for by_size in rates]
-            print(f"| `{model}` | {name} |", " | ".join(cells), f"| {rates.mean():.0f} |", flush=True)
+            print(
+                f"| `{model}` | {name} |", " | ".join(cells), f"| {rates.mean():.0f} |", flush=True
+            )
             jax.clear_caches()

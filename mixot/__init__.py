@@ -1,36 +1,48 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
-from mixot import domains, kernels, order, rkhs, transport
+from mixot import background, domains, kernels, order, penalties, rkhs, transport
 from mixot._empirical_bayes import Posteriors, empirical_bayes
 from mixot._fit import fit
 from mixot._npmle import NonparametricFit, npmle
 from mixot._replicate import replicate
 from mixot._select_order import select_order
+from mixot._stream import Stream
+from mixot._unconstrained import Unconstrained
+from mixot.data import Intervals
 from mixot.measure import MixingMeasure
-from mixot.methods import MLE, MMD, Method, Moments
+from mixot.methods import KS, MLE, MMD, Hellinger, Method, Moments, PhiDistance, Sinkhorn
 from mixot.mixture import Mixture
 from mixot.result import Fit
 from mixot.status import ConvergenceWarning, Status
 from mixot.transport import wasserstein
 
 __all__ = [
+    "KS",
     "MLE",
     "MMD",
     "ConvergenceWarning",
     "Fit",
+    "Hellinger",
+    "Intervals",
     "Method",
     "MixingMeasure",
     "Mixture",
     "Moments",
     "NonparametricFit",
+    "PhiDistance",
     "Posteriors",
+    "Sinkhorn",
     "Status",
+    "Stream",
+    "Unconstrained",
+    "background",
     "domains",
     "empirical_bayes",
     "fit",
     "kernels",
     "npmle",
     "order",
+    "penalties",
     "replicate",
     "rkhs",
     "select_order",

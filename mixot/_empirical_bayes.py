@@ -128,7 +128,9 @@ def _signals(
         return mean + matmul(gain, jnp.where(seen, row - mean, 0)), jnp.sqrt(variance)
 
     over_atoms = jax.vmap(given, (None, None, 0))
-    return jax.lax.map(lambda row: over_atoms(*row, mixture.measure.atoms), (x, errors), batch_size=4096)
+    return jax.lax.map(
+        lambda row: over_atoms(*row, mixture.measure.atoms), (x, errors), batch_size=4096
+    )
 
 
 @eqx.filter_jit
@@ -146,9 +148,13 @@ def _summarise(summary: Summary, posteriors: Posteriors, *arguments: Array) -> P
     def of_part(centres: Array) -> Array:
         batch = max(2**20 // (centres.size if posteriors.deviations is None else k), 1)
         if posteriors.deviations is None:
-            values = jax.lax.map(lambda own: of_entries(own, centres, None), shares, batch_size=batch)
+            values = jax.lax.map(
+                lambda own: of_entries(own, centres, None), shares, batch_size=batch
+            )
         else:
-            own = (a.reshape(-1, *a.shape[len(leading) :]) for a in (centres, posteriors.deviations))
+            own = (
+                a.reshape(-1, *a.shape[len(leading) :]) for a in (centres, posteriors.deviations)
+            )
             values = jax.lax.map(lambda row: of_entries(*row), (shares, *own), batch_size=batch)
         return values.reshape(*leading, *values.shape[1:])
 
@@ -174,7 +180,9 @@ def _at_most(shares: Shares, centres: Array, deviations: Array | None, value: Ar
     return jnp.minimum(jnp.sum(shares * below), 1)
 
 
-def _false_sign_rate(shares: Shares, centres: Array, deviations: Array | None, null: Array) -> Array:
+def _false_sign_rate(
+    shares: Shares, centres: Array, deviations: Array | None, null: Array
+) -> Array:
     below = _at_most(shares, centres, deviations, null)
     return jnp.minimum(below, _at_most(shares, -centres, deviations, -null))
 
@@ -190,7 +198,9 @@ def _quantile(shares: Shares, centres: Array, deviations: Array | None, p: Array
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
         upper_tail = _at_most(shares, -centres, deviations, -middle)
-        above = jnp.where(p <= 0.5, _at_most(shares, centres, deviations, middle) >= p, upper_tail <= 1 - p)
+        above = jnp.where(
+            p <= 0.5, _at_most(shares, centres, deviations, middle) >= p, upper_tail <= 1 - p
+        )
         return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
 
     # The mixture's quantile lies among those of its components.

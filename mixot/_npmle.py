@@ -172,7 +172,9 @@ def _solve_later(
     """The same through a callback, with a fixed number of slots."""
     dtype, domain = rows.x.dtype, kernel.domain(rows.x.shape[1:])
     slots, sound = min(max_atoms, rows.size), kernel.validate()
-    arrays, static = eqx.partition((kernel, rows, jnp.asarray(valid), jnp.asarray(sound)), eqx.is_array)
+    arrays, static = eqx.partition(
+        (kernel, rows, jnp.asarray(valid), jnp.asarray(sound)), eqx.is_array
+    )
     leaves, tree = jax.tree.flatten(arrays)
     atoms = domain.join([np.full((slots, *part.shape), np.nan, dtype) for part in domain.parts])
     nan, zero = np.full((), np.nan, dtype), np.int32(0)

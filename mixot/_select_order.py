@@ -116,7 +116,9 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
     """The task on checked arrays, which have one of a few lengths if they are concrete."""
     censored = isinstance(given.x, Intervals)
     if isinstance(given.x, Stream):
-        raise NotImplementedError("select_order cannot take a Stream. Give it a sample of the rows.")
+        raise NotImplementedError(
+            "select_order cannot take a Stream. Give it a sample of the rows."
+        )
     if censored and criterion.simulates:
         raise NotImplementedError(
             "This criterion simulates data like yours, and cannot tell how rows come to be "

@@ -78,7 +78,9 @@ class CorrelatedNormal(Kernel):
                 f"{np.argmin(valid)} is not."
             )
         whitener = xp.linalg.inv(xp.linalg.cholesky(matrices))
-        whitener = xp.broadcast_to(xp.where(valid[..., None, None], whitener, np.nan), (*leading, d, d))
+        whitener = xp.broadcast_to(
+            xp.where(valid[..., None, None], whitener, np.nan), (*leading, d, d)
+        )
         return {name: whitener[..., j, :] for j, name in enumerate(self.known_names)}
 
 

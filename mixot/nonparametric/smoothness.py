@@ -151,7 +151,9 @@ class _VonMises(Smoothness):
 
     def nearest(self, index: Index, low: Values, high: Values) -> Values:
         centre = (low + high) / 2
-        return np.clip(centre + (self.modes[index] - centre + np.pi) % (2 * np.pi) - np.pi, low, high)
+        return np.clip(
+            centre + (self.modes[index] - centre + np.pi) % (2 * np.pi) - np.pi, low, high
+        )
 
     def growth(self, index: Index, low: Values, high: Values, radius: Values) -> Values:
         slope = abs(np.sin(self.modes[index] - (low + high) / 2))

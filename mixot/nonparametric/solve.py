@@ -92,7 +92,10 @@ def _widened(leaf: Any) -> Any:
 
 def _informative(kernel: Kernel, rows: Rows) -> tuple[Rows, float]:
     """Without the rows of no trials, which have probability one under every atom."""
-    if "trials" in rows.known and (tried := rows.known["trials"].reshape(rows.size, -1)[:, 0]).any():
+    if (
+        "trials" in rows.known
+        and (tried := rows.known["trials"].reshape(rows.size, -1)[:, 0]).any()
+    ):
         rows = rows.take(np.flatnonzero(tried), rows.weights[tried > 0])  # pyright: ignore
     return rows, float(rows.weights.sum())
 

@@ -100,7 +100,9 @@ def _merged(domain: Domain, level: MixingMeasure, pair: Array) -> tuple[Array, A
         part, means = domain.parts[1], domain.split(both)[0]
         between = shares[0] * shares[1] * _square(part, means[0] - means[1])
         # A variance that all atoms share takes the pair's part of what they spread.
-        merged[1] = merged[1] + mass * between if part.shared else merged[1].at[pair[0]].add(between)
+        merged[1] = (
+            merged[1] + mass * between if part.shared else merged[1].at[pair[0]].add(between)
+        )
     return level.weights.at[pair[1]].set(0).at[pair[0]].set(mass), domain.join(merged)
 
 
@@ -125,7 +127,9 @@ class Dendrogram(Reduction):
 
     def validate(self, task: Task) -> None:
         if self.published and task.max_k < 2:
-            raise ValueError("The published criterion never answers 1, so max_k must be at least 2.")
+            raise ValueError(
+                "The published criterion never answers 1, so max_k must be at least 2."
+            )
 
     def reduce(self, task: Task, overfit: Fit) -> tuple[MixingMeasure, Float[Array, " max_k"]]:
         measure, kernel = overfit.measure, overfit.mixture.kernel

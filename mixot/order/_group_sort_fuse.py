@@ -95,7 +95,9 @@ class GroupSortFuse(Reduction):
                 return state, change, loop[2] + 1
 
             loop = state, jnp.full_like(strength, jnp.inf), 0
-            state = jax.lax.while_loop(lambda s: (s[1] > _SETTLED) & (s[2] < _MOST_STEPS), step, loop)[0]
+            state = jax.lax.while_loop(
+                lambda s: (s[1] > _SETTLED) & (s[2] < _MOST_STEPS), step, loop
+            )[0]
             return state, state
 
         ends = 0.3 * jax.lax.rsqrt(task.n), 2 * first_gaps.sum() + 1

@@ -54,7 +54,9 @@ class Reduction(Criterion):
             fits = jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, fitted)
             believed = is_proper(task, fitted) | (index == 0)
             value = jnp.where(scoring, self.values(task, fits, notes), state.values)[index]
-            values = state.values.at[index].set(jnp.where(believed & (value == value), value, jnp.inf))
+            values = state.values.at[index].set(
+                jnp.where(believed & (value == value), value, jnp.inf)
+            )
             return _State(fits, values, state.turn + 1, believed & ~scoring)
 
         start = _State(grown, jnp.zeros_like(grown.objective), jnp.int32(0), jnp.array(False))

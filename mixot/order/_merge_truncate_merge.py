@@ -91,7 +91,11 @@ def _reduced(
 
     weights = jax.lax.fori_loop(0, measure.k, merge, weights[order])
     by_weight = jnp.argsort(-weights)
-    order, weights, distances = order[by_weight], weights[by_weight], distances[by_weight][:, by_weight]
+    order, weights, distances = (
+        order[by_weight],
+        weights[by_weight],
+        distances[by_weight][:, by_weight],
+    )
     least = (c * radius) ** r
 
     def truncate(i: Array, kept: Array) -> Array:

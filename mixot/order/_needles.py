@@ -31,10 +31,14 @@ def _needles_are_remote(task: Task, fitted: Fit) -> Bool[Array, ""]:
     rows, mixture = task.rows, fitted.mixture.joint()
     measure = mixture.measure
     logs = mixture.kernel.log_densities(measure.atoms, rows.x, rows.known)
-    joint = jnp.where(measure.weights[:, None] > 0, logs + jnp.log(measure.weights[:, None]), -jnp.inf)
+    joint = jnp.where(
+        measure.weights[:, None] > 0, logs + jnp.log(measure.weights[:, None]), -jnp.inf
+    )
     owns = (jnp.argmax(joint, 0) == jnp.arange(measure.k)[:, None]) & (rows.weights > 0)
     rival = jnp.where(owns, -jnp.inf, joint).max(0)
-    density = safe_divide(matmul(jnp.where(owns, logs, 0), rows.weights), matmul(owns * 1.0, rows.weights))
+    density = safe_divide(
+        matmul(jnp.where(owns, logs, 0), rows.weights), matmul(owns * 1.0, rows.weights)
+    )
 
     counts, handful = measure.weights * task.n, max(5, 2 * (rows.columns + 1))
     light = counts < jnp.where(fitted.status == Status.SPURIOUS, 2 * handful, handful - 0.5)

@@ -150,7 +150,9 @@ def explore(
         adopted |= proper & (kind == _POLISH)
         here = (slots == index) & adopted
         state = state._replace(
-            fits=jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, select(adopted, found, held)),
+            fits=jax.tree.map(
+                lambda a, b: a.at[index].set(b), state.fits, select(adopted, found, held)
+            ),
             proper=jnp.where(here, proper, state.proper),
             scores=jnp.where(here, score(found), state.scores),
             searched=state.searched | ((slots == index) & (kind == _SEARCH)),
@@ -199,7 +201,9 @@ def _first_start(task: Task, blank: MixingMeasure) -> MixingMeasure:
     """Any valid measure. The scout's later starts come from the rows."""
     domain = blank.domain
     assert domain is not None
-    atom = domain.map(lambda part, a: part.decode(part.confine(jnp.zeros(part.size, a.dtype))), blank.atoms)
+    atom = domain.map(
+        lambda part, a: part.decode(part.confine(jnp.zeros(part.size, a.dtype))), blank.atoms
+    )
     atoms = jax.tree.map(lambda a, b: jnp.broadcast_to(a, b.shape), atom, blank.atoms)
     return assemble(blank.weights.at[0].set(1), atoms, domain)
 

@@ -48,7 +48,9 @@ def test_the_signal_under_a_mixture_of_normals_agrees_with_quadrature(dtype):
     mean, negative = mass @ grid, mass @ (grid < 0)
     np.testing.assert_allclose(posteriors.mean, mean, atol=1e-4)
     np.testing.assert_allclose(posteriors.variance, mass @ grid**2 - mean**2, atol=1e-4)
-    np.testing.assert_allclose(posteriors.false_sign_rate(), np.minimum(negative, 1 - negative), 1e-3)
+    np.testing.assert_allclose(
+        posteriors.false_sign_rate(), np.minimum(negative, 1 - negative), 1e-3
+    )
     for level in (0.025, 0.9):
         expected = grid[(mass.cumsum(1) < level).sum(1)]
         np.testing.assert_allclose(posteriors.quantile(level), expected, atol=2e-4)

@@ -44,7 +44,11 @@ LINES = {
     "gamma": (kernels.Gamma(3.0), lambda a: stats.gamma(3, 0, 1 / a), np.exp),
     "negative": (kernels.NegativeBinomial(4.0), lambda a: stats.nbinom(4, 4 / (4 + a)), np.square),
     "student": (kernels.StudentT(4.0, 0.5), lambda a: stats.t(4, a, 0.5), lambda t: t),
-    "log-normal": (kernels.LogNormal(0.25), lambda a: stats.lognorm(0.5, 0, np.exp(a)), lambda t: t),
+    "log-normal": (
+        kernels.LogNormal(0.25),
+        lambda a: stats.lognorm(0.5, 0, np.exp(a)),
+        lambda t: t,
+    ),
     "weibull": (kernels.Weibull(2.5), lambda a: stats.weibull_min(2.5, 0, a), np.exp),
     "von mises": (kernels.VonMises(9.0), lambda a: stats.vonmises(9, a), lambda t: t + 3),
 }
@@ -130,7 +134,9 @@ def test_the_gap_of_a_large_sample_is_that_of_all_its_rows(unequal, x64):
 def test_units_do_not_matter(scale, shift, dtype):
     x = noisy(300)
     plain, moved = mx.npmle(x, NORMAL), mx.npmle(scale * x + shift, kernels.NormalLocation(scale))
-    back = mx.MixingMeasure(moved.measure.weights, (np.float64(moved.measure.atoms) - shift) / scale)
+    back = mx.MixingMeasure(
+        moved.measure.weights, (np.float64(moved.measure.atoms) - shift) / scale
+    )
     assert moved.gap < 0.01 and mx.wasserstein(plain.measure, back) < 0.01
 
 
@@ -144,7 +150,9 @@ def test_weights_are_frequencies(x64):
 def test_rows_without_information_change_nothing(x64):
     x, errors = noisy(50), np.r_[np.ones(49), np.inf]
     fit = mx.npmle(x, NORMAL, known={"scale": errors})
-    np.testing.assert_allclose(fit.log_likelihood, mx.npmle(x[:49], NORMAL).log_likelihood, atol=1e-3)
+    np.testing.assert_allclose(
+        fit.log_likelihood, mx.npmle(x[:49], NORMAL).log_likelihood, atol=1e-3
+    )
 
 
 @slow
@@ -218,7 +226,10 @@ def test_a_covariance_for_each_row(x64):
     covariances, truth = factors @ factors.mT + 0.01 * np.eye(2), rng.choice([-2.0, 2], (200, 2))
     x = truth + np.einsum("nij,nj->ni", np.linalg.cholesky(covariances), rng.normal(size=(200, 2)))
     known = {"covariance": covariances}
-    precisions, constants = np.linalg.inv(covariances), np.linalg.slogdet(2 * np.pi * covariances)[1]
+    precisions, constants = (
+        np.linalg.inv(covariances),
+        np.linalg.slogdet(2 * np.pi * covariances)[1],
+    )
 
     def logs_at(atom):
         return -(np.einsum("ni,nij,nj->n", x - atom, precisions, x - atom) + constants) / 2
@@ -264,7 +275,13 @@ def real_case(name):
     return x, *{
         "thai_illness": (kernels.Poisson(), stats.poisson.logpmf, rates, second, None),
         "death_notices": (kernels.Poisson(), stats.poisson.logpmf, rates, second, None),
-        "saxony": (kernels.Binomial(12), lambda x, p: stats.binom.logpmf(x, 12, p), chances, second, None),
+        "saxony": (
+            kernels.Binomial(12),
+            lambda x, p: stats.binom.logpmf(x, 12, p),
+            chances,
+            second,
+            None,
+        ),
         "betablocker": (
             kernels.Binomial(),
             lambda x, p: stats.binom.logpmf(x, second, p),

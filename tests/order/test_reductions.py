@@ -18,7 +18,9 @@ def test_each_height_is_the_least_squared_distance_to_a_merged_measure(x64):
     rng = np.random.default_rng(0)
     tree = dendrogram(mx.MixingMeasure(rng.dirichlet(np.ones(6)), rng.normal(size=(6, 2))))
     for k in range(2, 7):
-        (p, a), (q, b) = ((np.array(G.weights), np.array(G.atoms)) for G in map(tree.cut, (k, k - 1)))
+        (p, a), (q, b) = (
+            (np.array(G.weights), np.array(G.atoms)) for G in map(tree.cut, (k, k - 1))
+        )
         pairs = itertools.combinations(range(k), 2)
         least = min(p[i] * p[j] / (p[i] + p[j]) * np.sum((a[i] - a[j]) ** 2) for i, j in pairs)
         np.testing.assert_allclose([least, ot.emd2(p, q, ot.dist(a, b))], tree.heights[k - 1], 1e-9)

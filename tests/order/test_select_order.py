@@ -22,7 +22,9 @@ def select(x, kernel=NORMAL, max_k=5, **options):
 def joint_logs(x, measure):
     mean, variance = (np.float64(measure.atoms[name])[:, None] for name in ("mean", "variance"))
     with np.errstate(divide="ignore"):
-        return np.log(np.float64(measure.weights))[:, None] + stats.norm.logpdf(x, mean, variance**0.5)
+        return np.log(np.float64(measure.weights))[:, None] + stats.norm.logpdf(
+            x, mean, variance**0.5
+        )
 
 
 @pytest.mark.parametrize("k", [1, 3])
@@ -35,7 +37,9 @@ def test_the_default_finds_the_order_at_any_scale(k, scale, shift):
 def test_the_path_holds_each_order_with_its_bic():
     x = clusters(3)
     selection = select(x)
-    totals = [special.logsumexp(joint_logs(x, selection.path.measures[i]), 0).sum() for i in range(5)]
+    totals = [
+        special.logsumexp(joint_logs(x, selection.path.measures[i]), 0).sum() for i in range(5)
+    ]
     bic = (3 * selection.path.k - 1) * np.log(1000) - 2 * np.array(totals)
     np.testing.assert_allclose(selection.path.criterion, bic, 1e-5)
     assert (np.diff(totals) > -1e-2).all() and selection.path.searched[2]
@@ -143,7 +147,9 @@ def test_it_chooses_among_covariance_structures():
     assert result.fit.bic == result.criteria.min() and result.measure.k == 3
     batch = jax.vmap(lambda x: select(x, options, 4))(np.stack([tied, spherical]))
     assert batch.index.tolist() == [0, 1] and batch.k.tolist() == [3, 3]
-    np.testing.assert_allclose(batch.measure.atoms["covariance"][0, 0], [[1, 0.8], [0.8, 1]], atol=0.2)
+    np.testing.assert_allclose(
+        batch.measure.atoms["covariance"][0, 0], [[1, 0.8], [0.8, 1]], atol=0.2
+    )
     assert batch.measure.atoms["covariance"][1, 0, 0, 1] == 0
 
 
@@ -152,7 +158,9 @@ def test_aic_and_icl_are_their_formulas():
     x = clusters(2, apart=2.2)
     aic, icl = (select(x, max_k=3, criterion=criterion) for criterion in (order.AIC(), order.ICL()))
     logs = joint_logs(x, aic.path.measures[1])
-    np.testing.assert_allclose(aic.path.criterion[1], 10 - 2 * special.logsumexp(logs, 0).sum(), 1e-5)
+    np.testing.assert_allclose(
+        aic.path.criterion[1], 10 - 2 * special.logsumexp(logs, 0).sum(), 1e-5
+    )
     complete = joint_logs(x, icl.path.measures[1]).max(0).sum()
     np.testing.assert_allclose(icl.path.criterion[1], 5 * np.log(1000) - 2 * complete, 1e-5)
     assert aic.k >= 2 and icl.k == 1
@@ -171,7 +179,9 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", [n if n == "scad" else pytest.param(n, marks=slow) for n in OTHERS])
+@pytest.mark.parametrize(
+    "name", [n if n == "scad" else pytest.param(n, marks=slow) for n in OTHERS]
+)
 def test_every_criterion_finds_one_and_three_at_any_scale(name):
     for k in (1, 3):
         found = [
@@ -199,7 +209,9 @@ def test_the_threshold_path_is_the_distance_itself(x64):
     for i, distance in enumerate(selection.path.criterion):
         p, atoms = map(np.asarray, jax.tree.leaves(selection.path.measures[i]))
         model, data = p @ between(atoms, atoms, 2) @ p, between(x, x, 0).mean()
-        np.testing.assert_allclose(distance**2, model + data - 2 * (p @ between(atoms, x, 1)).mean(), 1e-5)
+        np.testing.assert_allclose(
+            distance**2, model + data - 2 * (p @ between(atoms, x, 1)).mean(), 1e-5
+        )
     assert selection.k == 2 == 1 + np.argmax(selection.path.criterion <= 0.08)
 
 
