@@ -1,5 +1,5 @@
 """A mixture with a background, as a plain mixture with one more atom."""
-# pyright: reportIncompatibleVariableOverride=false
+# pyright: reportIncompatibleVariableOverride=false, reportIncompatibleMethodOverride=false
 
 from typing import Any
 
@@ -58,21 +58,10 @@ class WithBackground(Kernel):
     kernel: Kernel
     background: Background
 
-    known_names, discrete, period, columns, row_shape, known_conditions, feature = map(
-        _delegate,
-        (
-            "known_names",
-            "discrete",
-            "period",
-            "columns",
-            "row_shape",
-            "known_conditions",
-            "feature",
-        ),
-    )
-    has_density, has_em, collapses, cluster_width = map(
-        _delegate, ("has_density", "has_em", "collapses", "cluster_width")
-    )
+    known_names, known_conditions = _delegate("known_names"), _delegate("known_conditions")
+    discrete, period, feature = map(_delegate, ("discrete", "period", "feature"))
+    columns, row_shape, cluster_width = map(_delegate, ("columns", "row_shape", "cluster_width"))
+    has_density, has_em, collapses = map(_delegate, ("has_density", "has_em", "collapses"))
     has_background = heavy_tailed = True
     has_cdf, marginalises = map(_in_both, ("has_cdf", "marginalises"))
     # A background may have steps, which a summary would blur.

@@ -66,9 +66,10 @@ def _check_rounded_support(x: np.ndarray, weights: np.ndarray, kernel: Kernel, k
         if (before != after).any():
             lost = (before & ~after).reshape(len(x), -1).any(1) & (weights > 0)
             if lost.any():
+                row = np.argmax(lost)
                 raise ValueError(
-                    f"Rounding to float32 puts row {np.argmax(lost)} of x, {x[np.argmax(lost)]}, on "
-                    f"the edge of the kernel's support. {_ENABLE_X64}."
+                    f"Rounding to float32 puts row {row} of x, {x[row]}, on the edge of the "
+                    f"kernel's support. {_ENABLE_X64}."
                 )
     for number, column in enumerate(
         known[COVARIATES][weights > 0].T if COVARIATES in known else ()

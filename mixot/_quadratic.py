@@ -10,10 +10,10 @@ from mixot._arrays import eps, matmul
 
 
 class _State(NamedTuple):
-    """The optimum under the constraints in `index`, on its way to meeting `entering` too."""
+    """The optimum under the `active` constraints, on its way to meeting `entering` too."""
 
     x: Float[Array, " p"]
-    index: Int[Array, " p"]
+    active: Int[Array, " p"]
     multipliers: Float[Array, " p"]
     used: Bool[Array, " p"]
     entering: Int[Array, ""]

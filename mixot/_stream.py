@@ -72,7 +72,7 @@ class Reader:
     stream: Stream
     read: Callable[..., tuple[Rows, Any]]
     masked: bool = False
-    total: float | None = None
+    total: float = 0.0
 
     def __iter__(self) -> Iterator[Rows]:
         total, form = 0.0, None
@@ -86,13 +86,13 @@ class Reader:
             own = rows.x.shape[1:], sorted(set(rows.known) - {OBSERVED})
             if own != (form := form or own):
                 raise ValueError(
-                    f"Block {number} of the stream has other columns or known values than the first."
+                    f"Block {number} of the stream has other columns or known values than block 0."
                 )
-            total += rows.weights.sum(dtype=float)
+            total += float(rows.weights.sum(dtype=float))
             self.masked |= OBSERVED in rows.known
             if rows.weights.any():
                 yield self.with_mask(rows)
-        if self.total is not None and not np.isclose(total, self.total, rtol=1e-9):
+        if self.total and not np.isclose(total, self.total, rtol=1e-9):
             raise ValueError(
                 f"The stream changed between passes, from {self.total:g} rows to {total:g}."
             )
@@ -162,10 +162,8 @@ def fit_stream(request: Request, reader: Reader) -> Fit:
         """The sum of `function(setup, *arguments, rows)` over the blocks, in float64."""
         sums = None
         for number, rows in enumerate(reader):
-            rows = cast(
-                compact(Rows(rows.x, rows.weights / reader.total, rows.known), request.kernel),
-                problem.rows.x.dtype,
-            )
+            rows = Rows(rows.x, rows.weights / reader.total, rows.known)
+            rows = cast(compact(rows, request.kernel), problem.rows.x.dtype)
             terms = jax.tree.map(
                 np.float64, _on_block(function, setup, arguments, rows, np.int32(number))
             )

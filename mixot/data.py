@@ -38,13 +38,13 @@ class Intervals(eqx.Module):
     upper: Array
 
     def __init__(self, lower: ArrayLike | None, upper: ArrayLike | None):
-        lower = as_numbers(-np.inf if lower is None else lower, "lower")
-        upper = as_numbers(np.inf if upper is None else upper, "upper")
-        if lower.shape != upper.shape and lower.ndim and upper.ndim:
-            raise ValueError(f"lower has shape {lower.shape}, but upper has shape {upper.shape}.")
-        xp: Any = np if is_concrete(lower, upper) else jnp
-        dtype = xp.result_type(*[end for end in (lower, upper) if end.ndim] or [lower])
-        self.lower, self.upper = (end.astype(dtype) for end in xp.broadcast_arrays(lower, upper))
+        low = as_numbers(-np.inf if lower is None else lower, "lower")
+        high = as_numbers(np.inf if upper is None else upper, "upper")
+        if low.shape != high.shape and low.ndim and high.ndim:
+            raise ValueError(f"lower has shape {low.shape}, but upper has shape {high.shape}.")
+        xp: Any = np if is_concrete(low, high) else jnp
+        dtype = xp.result_type(*[end for end in (low, high) if end.ndim] or [low])
+        self.lower, self.upper = (end.astype(dtype) for end in xp.broadcast_arrays(low, high))
 
 
 class Rows(eqx.Module):

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from mixot._arrays import as_numbers, replaced
 from mixot._closure import Closure
@@ -21,7 +21,7 @@ from mixot.status import require
 Scalar = Float[Array, ""]
 
 
-def _strength(value: ArrayLike | None, name: str = "strength") -> Any:
+def _strength(value: Any, name: str = "strength") -> Any:
     if value is None:
         return None
     value = as_numbers(value, name)

@@ -15,16 +15,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
+from scipy import special
 
 from mixot import _bumps
 from mixot._arrays import as_numbers
 from mixot.status import require
 
 Scalar = Float[Array, ""]
-_MATERN_TERMS = 28
+_MATERN_TERMS = 32
 
 
-def _positive(value: ArrayLike, name: str) -> Array:
+def _positive(value: Any, name: str) -> Array:
     value = as_numbers(value, name).reshape(())
     require((value > 0) & (value < np.inf), f"{name} must be positive and finite.")
     return value
@@ -76,7 +77,7 @@ class Gaussian(ReproducingKernel):
 class Matern(ReproducingKernel):
     """Matérn's kernel of smoothness ν ≥ 1/2: (1 + √3 r) exp(-√3 r) at ν = 3/2.
 
-    It is the mean of exp(-r² / 2u) for u ~ Gamma(ν, ν), which is taken by quadrature to 1e-6.
+    It is the mean of exp(-r² / 2u) for u ~ Gamma(ν, ν), which is taken by quadrature to 2e-5.
     """
 
     smoothness: float = eqx.field(static=True)
@@ -133,9 +134,10 @@ class Sum(ReproducingKernel):
 
 
 def _gamma_rule(shape: float) -> tuple[np.ndarray, np.ndarray]:
-    """Weights and √u for Gamma(shape, shape): the trapezoid rule, stretched over small u."""
-    s = np.linspace(-4.6 if shape < 1 else -4.0, 3.6 if shape < 1 else 4.4, _MATERN_TERMS)
-    stretch = np.exp(-s - 1.7) if shape < 1 else 0.1 * np.exp(-s)
-    log_u = (s - stretch) / np.sqrt(max(shape, 1) ** 0.92)
-    weights = (1 + stretch) * np.exp(shape * (log_u - np.expm1(log_u)))
-    return weights / weights.sum(), np.exp(log_u / 2)
+    """Weights and √u for Gamma(shape, shape): the trapezoid rule in log u."""
+    ends = np.log(special.gammaincinv(shape, [3e-5, 1 - 1e-6]))
+    logs, step = np.linspace(ends[0], ends[1], _MATERN_TERMS, retstep=True)
+    weights = step * np.exp(shape * logs - np.exp(logs) - special.gammaln(shape))
+    # The narrowest Gaussian stands for all that are narrower.
+    weights[0] += max(1 - weights.sum(), 0)
+    return weights / weights.sum(), np.sqrt(np.exp(logs) / shape)

@@ -3,6 +3,12 @@ import numpy as np
 import pytest
 
 
+def pytest_configure(config):
+    """Compiling is most of the tests' time, so files, workers and runs share their programs."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     """Run a test under JAX's default, and again with x64."""

@@ -168,7 +168,7 @@ def test_a_background_absorbs_the_noise(case, x64):
         noise, density = background.Uniform(), 1 / np.prod(np.ptp(x, axis=0))
     fit = mx.fit(x, kernel, 2, key=KEY, background=noise)
 
-    def log_likelihood(G, share=float(fit.background_weight)):  # noqa: B008
+    def log_likelihood(G, share=float(fit.background_weight)):
         return np.log((1 - share) * np.exp(oracles.log_prob(kernel, G, x)) + share * density).sum()
 
     assert_maximises(fit, log_likelihood, shared=["covariance"])

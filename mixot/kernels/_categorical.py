@@ -69,7 +69,7 @@ class _Outcomes(TableKernel):
         return self._agreeing(self.counts(x, known), self.probabilities(atom), bandwidth, known)
 
     def rkhs_product(self, bandwidth: Array, atom: Array, other: Array, known: Known) -> Scalar:
-        return self._agreeing(*map(self.probabilities, (atom, other)), bandwidth, known)
+        return self._agreeing(self.probabilities(atom), self.probabilities(other), bandwidth, known)
 
 
 class Bernoulli(_Outcomes):
@@ -115,10 +115,10 @@ class Categorical(_Outcomes):
 
     def __init__(self, levels: int | Sequence[int] | None = None):
         if levels is not None:
-            each = tuple(map(operator.index, np.ravel(levels)))
+            each = [operator.index(count) for count in np.ravel(levels)]
             if not all(1 <= count <= MAX_LEVELS for count in each):
                 raise ValueError(f"levels must be from 1 to {MAX_LEVELS}, not {levels}.")
-            levels = each if len(each) > 1 else each[0]
+            levels = tuple(each) if len(each) > 1 else each[0]
         self.levels = levels
 
     @property

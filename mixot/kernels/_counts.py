@@ -58,7 +58,8 @@ def log_poisson_at_mean(x: Array) -> Array:
 class CountKernel(MeanKernel):
     """A kernel on the integers whose atoms are means, with MMD by its characteristic function."""
 
-    discrete = interpolates = True
+    discrete = True
+    interpolates = True  # pyright: ignore
     # Heavier tails need more.
     frequencies: ClassVar[int] = 32
 

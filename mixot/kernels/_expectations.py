@@ -84,7 +84,7 @@ def sample_by_inversion(
 
     # Rows share their atom's table, unless they have known values or there are more atoms.
     k = len(jax.tree.leaves(atoms)[0])
-    tables = None
+    tables = bulks = None
     if not known and k <= min(len(labels), 4096):
         tables = jax.vmap(lambda atom: kernel.line(atom, {}).table())(atoms)
         bulks = jax.vmap(lambda atom: kernel.line(atom, {})[1:])(atoms)
@@ -92,7 +92,7 @@ def sample_by_inversion(
     def invert(row: tuple[Array, Array, Known]) -> Scalar:
         label, level, known = row
         line = kernel.line(atom_of(label), known)
-        if tables is None:
+        if tables is None or bulks is None:
             return line.refine(jnp.interp(level, *line.table()), level)
         line = line._replace(centre=bulks[0][label], width=bulks[1][label])
         return line.refine(_look_up(level, label, *tables), level)

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from mixot._arrays import as_numbers, replaced
 from mixot.data import Known
@@ -12,7 +12,7 @@ from mixot.kernels._base import Kernel, Scalar, Shape
 from mixot.status import require
 
 
-def known_value(value: ArrayLike | None) -> Any:
+def known_value(value: Any) -> Any:
     """The converter of a field that holds a known parameter, or None for an estimated one."""
     if value is None:
         return None

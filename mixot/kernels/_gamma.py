@@ -72,7 +72,9 @@ class Gamma(Family, MeanKernel):
     def has_em(self) -> bool:
         return self.shape is not None
 
-    has_polynomials = has_em
+    @property
+    def has_polynomials(self) -> bool:
+        return self.has_em
 
     def variance_function(self, known: Known) -> tuple[Any, Any, Any]:
         return 0.0, 0.0, 1 / self.shape
@@ -81,7 +83,7 @@ class Gamma(Family, MeanKernel):
         return NonNegative(), {"shape": Concentration()} if self.shape is None else {}
 
     def join_centre(self, centre: Array, rest: dict[str, Array]) -> Atom:
-        shape = rest.get("shape", self.shape)
+        shape = rest["shape"] if self.shape is None else self.shape
         return self.atom(shape, shape / centre)
 
     def split_centre(self, atom: Atom) -> tuple[Array, dict[str, Array]]:

@@ -70,7 +70,7 @@ def by_search(
             usable = (scores < jnp.inf) & jnp.isfinite(values)
             return trials[jnp.argmax(jnp.where(usable, scores, -jnp.inf))], None
 
-        order = np.tile(np.arange(len(column)), _SWEEPS)
+        order = jnp.tile(np.arange(len(column)), _SWEEPS)
         return domain.atom_at(
             jax.lax.scan(improve, jnp.zeros(len(column), weights.dtype), order)[0]
         )

@@ -118,7 +118,8 @@ class Line(NamedTuple):
 
     def table(self) -> tuple[Array, Array]:
         """A rough cdf on a fine grid of z."""
-        z, logs = self._at(jnp.linspace(*self._span(), 4097))
+        first, last = self._span()
+        z, logs = self._at(jnp.linspace(first, last, 4097))
         density = jnp.nan_to_num(jnp.exp(logs))
         mass = jnp.append(0, jnp.cumsum(density[1:] + density[:-1]))
         return frozen((mass / mass[-1], z))

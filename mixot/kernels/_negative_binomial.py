@@ -65,7 +65,9 @@ class NegativeBinomial(Family, CountKernel):
     def has_em(self) -> bool:
         return self.size is not None
 
-    has_polynomials = has_em
+    @property
+    def has_polynomials(self) -> bool:
+        return self.has_em
 
     def variance_function(self, known: Known) -> tuple[Any, Any, Any]:
         return 0.0, 1.0, 1 / self.size

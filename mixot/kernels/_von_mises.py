@@ -73,7 +73,7 @@ class VonMises(Family):
         half = frozen(jnp.floor(start / math.pi)) + jnp.arange(3, dtype=start.dtype)
         ends = jnp.clip(jnp.stack([start, start + length])[:, None] - half * math.pi, 0, math.pi)
         ends = jnp.where(half % 2 == 0, ends, math.pi - ends[::-1])
-        logs = jax.vmap(self._descent, (0, 0, None))(*ends, atom)[1]
+        logs = jax.vmap(self._descent, (0, 0, None))(ends[0], ends[1], atom)[1]
         return jnp.where(
             length == 0,
             self.log_density(start + self.values(atom)[0], atom, known),

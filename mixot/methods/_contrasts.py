@@ -82,12 +82,13 @@ class Contrasts(Matching):
         return {"efficient": 1.0, "euclidean": self.size**2, "sup": self.size}[self.norm]
 
     def discrepancy(self, expected: Expected) -> Scalar:
-        assert self.whitener is not None
+        assert self.whitener is not None and self.size is not None
         residual = expected - self.estimates
         euclidean = self.norm == "euclidean"
         residual = residual / self.size if euclidean else (self.whitener * residual).sum(1)
         return 0.5 * jnp.sum(residual**2)
 
     def gaps(self, expected: Expected) -> Float[Array, " 2*m"]:
+        assert self.size is not None
         residual = (expected - self.estimates) / self.size
         return jnp.append(residual, -residual)

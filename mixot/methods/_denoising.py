@@ -21,7 +21,7 @@ def denoised_quadrature(
     The nearest point of a convex hull is a non-negative least squares problem, once a row of
     ones is added. Its dual is the shortest vector y - e with every column · y ≤ 0.
     """
-    grid = jnp.linspace(*ends, _GRID)
+    grid = jnp.linspace(ends[0], ends[1], _GRID)
     powers = jnp.stack([grid**j for j in range(1, len(moments) + 1)], 1)
     columns = jnp.column_stack([matmul(powers - moments, whitener.T), jnp.ones_like(grid)])
     lengths = jnp.linalg.norm(columns, axis=1)

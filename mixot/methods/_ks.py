@@ -58,9 +58,8 @@ class KS(Matching):
         if self.truncation is None:
             return jax.vmap(lambda x: kernel.tails(x, atom, {})[0])(jnp.concatenate(points))
         lower, upper = (end.reshape(1) for end in self.truncation)
-        points = jnp.concatenate(
-            [*points, upper, lower if before is None else kernel.before(lower)]
-        )  # pyright: ignore
+        outside = kernel.before(lower)
+        points = jnp.concatenate([*points, upper, lower if outside is None else outside])
         below, above = jax.vmap(lambda x: kernel.extended_tails(x, atom, {}))(points)
         # The mass from the lower end, by whichever tails are smaller.
         return jnp.where(below[-1] < 0.5, below - below[-1], above[-1] - above)[:-1]

@@ -129,12 +129,13 @@ class MLE(Method):
         factor = jnp.concatenate([jnp.ones_like(weights), jnp.tile(weights, q)])
         outer *= factor * factor[:, None]
         hessian = outer - hessian
-        terms = value, -gradient, hessian
+        gradient = -gradient
         if not self.is_plain_likelihood:
 
             def rest(block: Rows) -> tuple[Array, Array, Array]:
                 return loss_derivatives(lambda G: self._rest(kernel, G, block), domain, table)
 
             others = self.over_rows(rest, kernel, rows, table.size)
-            terms = jax.tree.map(jnp.add, terms, others)
-        return Derivatives(*terms, jnp.maximum(diagonal(outer), abs(diagonal(terms[2]))))
+            value, gradient, hessian = jax.tree.map(jnp.add, (value, gradient, hessian), others)
+        metric = jnp.maximum(diagonal(outer), abs(diagonal(hessian)))
+        return Derivatives(value, gradient, hessian, metric)

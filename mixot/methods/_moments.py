@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mixot._arrays import as_numbers, matmul, replaced, safe_divide
+from mixot._arrays import as_numbers, cast, matmul, replaced, safe_divide
 from mixot._spread import weighted_moments
 from mixot.data import Rows
 from mixot.domains import Atom
@@ -123,8 +123,8 @@ class Moments(Contrasts):
 
         # The spread of G, by the polynomials, leaves the kernel's own in each column.
         def signal(direction: Array) -> Scalar:
-            own = (a.reshape(rows.x.shape[1:]) for a in (direction, mean))
-            return matmul(kernel.unbiased_powers(rows, *own, 2)[1], weights)
+            direction, centre = (a.reshape(rows.x.shape[1:]) for a in (direction, mean))
+            return matmul(kernel.unbiased_powers(rows, direction, centre, 2)[1], weights)
 
         variances = jnp.diag(covariance)
         own = jnp.maximum(variances - jax.lax.map(signal, jnp.eye(d, dtype=y.dtype)), 0)
@@ -150,11 +150,9 @@ class Moments(Contrasts):
         _, scale, basis, *_ = self.view
         if len(basis) == 1:
             return powers(basis[0] / scale)
-        directions, maps = _polarisation(len(basis), self.order)
-        along = jax.vmap(powers, out_axes=1)(matmul(directions.astype(scale.dtype), basis) / scale)  # pyright: ignore
-        return jnp.concatenate(
-            [matmul(m.astype(scale.dtype), a) for m, a in zip(maps, along, strict=True)]
-        )  # pyright: ignore
+        directions, maps = cast(_polarisation(len(basis), self.order), scale.dtype)
+        along = jax.vmap(powers, out_axes=1)(matmul(directions, basis) / scale)
+        return jnp.concatenate([matmul(m, a) for m, a in zip(maps, along, strict=True)])
 
     def _width(self, rows: Rows) -> int:
         assert self.view is not None
@@ -178,7 +176,7 @@ class Moments(Contrasts):
         gap = mean.ravel() - centre
 
         def powers(direction: Array) -> Array:
-            u, values = jnp.sum(direction * gap), [1.0]
+            u, values = jnp.sum(direction * gap), [jnp.ones((), gap.dtype)]
             spread = (
                 0.0 if covariance is None else jnp.sum(direction * direction[:, None] * covariance)
             )
@@ -244,7 +242,7 @@ def _discounted(rows: Rows, typical: Scalar, order: int) -> Float[Array, " n"]:
 
 
 @functools.cache
-def _polarisation(dimension: int, order: int) -> tuple[np.ndarray, list[np.ndarray]]:
+def _polarisation(dimension: int, order: int) -> tuple[Any, list[Any]]:
     """Directions u, and for each j the matrix that takes every (u · y)^j to the monomials y^α."""
     count = 1 if dimension == 1 else 2 * math.comb(dimension + order - 1, order)
     directions = np.random.default_rng(0).normal(size=(count, dimension))

@@ -33,7 +33,7 @@ class Sinkhorn(Matching):
     """
 
     epsilon: Any
-    scale: Array | None = eqx.field(default=None, init=False, repr=False)
+    scale: Any = eqx.field(default=None, init=False, repr=False)
     histogram: Cells | Windows | None = eqx.field(default=None, init=False, repr=False)
 
     is_default = True

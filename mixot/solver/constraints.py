@@ -56,7 +56,7 @@ class Constraints(eqx.Module):
         return replaced(self, limits=self.limits and tuple(map(transform, self.limits)))
 
     def restore(self, atoms: Atom) -> Atom:
-        """Put back exactly the bounds that a change of units rounded, and free angles in one turn."""
+        """Put back the bounds that a change of units rounded, and free angles in one turn."""
 
         def hold(part: Real, value: Array, *ends: Array) -> Array:
             if not ends:

@@ -68,7 +68,7 @@ def _lagrangian(problem: Problem, solution: Solution, unknowns: Array) -> Float[
         return problem.loss(unknowns)
     assert isinstance(method, Matching)
     expected = method.expected(problem.kernel, problem.space.layout.measure(unknowns[:p]))
-    gaps, level = method.gaps(expected)[solution.support.index], unknowns[-1]
+    gaps, level = method.gaps(expected)[solution.support.gaps], unknowns[-1]
     inexact = level + matmul(unknowns[p:-1], gaps - level)
     return jnp.where(_is_exact(solution), method.discrepancy(expected), inexact)
 

@@ -45,9 +45,8 @@ class Simplices:
         if self.count == 1:
             return index == jnp.argmax(scores[: self.members.size])
         best = jnp.argmax(jnp.where(self.present, scores[self.members], -jnp.inf), 1)
-        return self.inside & (
-            index == jnp.asarray(self.members)[np.arange(self.count), best][self.number]
-        )
+        chosen = jnp.asarray(self.members)[np.arange(self.count), best]
+        return (index == chosen[self.number]) & self.inside
 
 
 class Layout(eqx.Module):

@@ -26,7 +26,7 @@ _PATIENCE = 25
 class Support(NamedTuple):
     """Some gaps, and their multipliers, which sum to one. Those that are positive are active."""
 
-    index: Int[Array, " p+1"]
+    gaps: Int[Array, " p+1"]
     multipliers: Float[Array, " p+1"]
 
 
@@ -65,7 +65,7 @@ def _linearise(problem: Problem, parameters: Parameters) -> _Linear:
 def _propose(
     problem: Problem, base: _Linear, gaps: Array, before: Point, damping: Array
 ) -> tuple[Point, Parameters, Array]:
-    """The point with its stationarity, the next trial from a model of `gaps`, and its loss there."""
+    """The point with its stationarity, the next trial by a model of `gaps`, and its loss there."""
     space, parameters, value = problem.space, base.parameters, base.gaps.max()
     size, p = jnp.maximum(value, eps(value)), len(parameters)
     pivot = space.pivot(parameters, before.gradient)
