@@ -71,7 +71,8 @@ def fit(
         min_weight: The least weight of an atom.
         live: Which of the k atoms to use. It may be traced, so one compilation serves every order.
         optimizer: An optax optimizer that takes the place of the default steps.
-        starts: The number of starts. By default the search goes on while optima disagree.
+        starts: The number of starts. By default the search goes on while optima disagree. It may
+            be traced, and then zero asks for that default, without `init`.
         init: A measure to start from. Alone it is the only start, and its order is kept.
         max_steps: The most steps from one start.
         tolerance: The stationarity that counts as converged. The default follows the dtype.
@@ -86,7 +87,7 @@ def fit(
         raise TypeError(f"background must be one such as background.Uniform(), not {background!r}.")
     k = _positive_integer(k, "k")
     if starts is not None:
-        starts = _positive_integer(starts, "starts")
+        starts = _positive_integer(starts, "starts") if is_concrete(starts) else starts
     elif init is not None:
         starts = 1
     if not eqx.is_array(key) and (key is not None or init is None or starts > 1):  # pyright: ignore

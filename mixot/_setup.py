@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mixot._arrays import cast, frozen
+from mixot._arrays import cast, frozen, is_concrete
 from mixot._joint import WithBackground, join
 from mixot.background import Background
 from mixot.data import Rows
@@ -90,7 +90,7 @@ def prepare(request: Request) -> Setup:
             init = join(init, jnp.asarray(_FIRST_BACKGROUND, count.dtype))
         first = space.start_at(init.weights, init.atoms)
     limits = Limits(limits.tolerance, jnp.minimum(limits.max_steps, 2**30).astype(jnp.int32))
-    key = None if init is not None and starts == 1 else key
+    key = None if init is not None and is_concrete(starts) and starts == 1 else key
     plan = Plan(key, first, limits, optimizer, starts, not constraints.constrained)
     return Setup(request, units, frame, problem, plan)
 

@@ -37,15 +37,17 @@ def search(
     descend: Callable[[Parameters, Float[Array, ""]], Descent],
     key: PRNGKeyArray | None,
     first: Parameters | None,
-    count: int | None,
+    count: int | Int[Array, ""] | None,
 ) -> Search:
     """The best of `count` starts, or of as many as the optima call for.
 
     The first is `first` or a k-means++ partition. Later ones take turns: an atom of the best
-    optimum moves to a badly fitted ball of rows, or splits another, or all start afresh.
+    optimum moves to a badly fitted ball of rows, or splits another, or all start afresh. A
+    traced count of zero stands for no count and no `first`.
     """
     k, dtype = problem.space.k, problem.rows.x.dtype
     zero, worst = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, dtype)
+    single = isinstance(count, int) and count == 1
     if key is None:
         assert first is not None
         descent = descend(first, worst)
@@ -55,9 +57,9 @@ def search(
 
     def propose(state: Search) -> Parameters:
         draws = starts.Draws.split((offset + state.tried * stride) % 1, k)
-        if count == 1 and first is not None:
+        if single and first is not None:
             return first
-        if count == 1:
+        if single:
             return starts.from_shares(
                 problem, starts.seeded(problem, starts.positions(problem), draws, True)
             )
@@ -72,7 +74,8 @@ def search(
         start = starts.from_shares(problem, shares)
         if problem.space.labelled:
             start = jnp.where(state.tried % 3 == 1, starts.swapped(problem, optimum, draws), start)
-        return start if first is None else jnp.where(state.tried == 0, first, start)
+        opens = (state.tried == 0) & (count is None or count > 0)
+        return start if first is None else jnp.where(opens, first, start)
 
     def attempt(state: Search) -> Search:
         held, held_flaw = state.best.best.value, state.flaws.max()
@@ -91,15 +94,14 @@ def search(
         return Search(best, flaws, state.tried + 1, barren, state.rivals + rival)
 
     def unfinished(state: Search) -> Bool[Array, ""]:
-        if count is not None:
-            return state.tried < count
-        return (state.tried == 0) | (state.barren < _patience(problem, state))
+        patient = (state.tried == 0) | (state.barren < _patience(problem, state))
+        return patient if count is None else jnp.where(count > 0, state.tried < count, patient)
 
     parameters = jax.ShapeDtypeStruct(problem.space.lower.shape, dtype)
     descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters, worst))
     descent = descent._replace(best=descent.best._replace(value=worst))
     start = Search(descent, jnp.zeros(k, jnp.int32), zero, zero, zero)
-    return attempt(start) if count == 1 else jax.lax.while_loop(unfinished, attempt, start)
+    return attempt(start) if single else jax.lax.while_loop(unfinished, attempt, start)
 
 
 def _agreement(problem: Problem, value: Float[Array, ""]) -> Float[Array, ""]:

@@ -42,7 +42,7 @@ class Plan(eqx.Module):
     init: Parameters | None
     limits: Limits
     optimizer: optax.GradientTransformation | None
-    starts: int | None = eqx.field(static=True)
+    starts: int | Int[Array, ""] | None
     em_is_exact: bool = eqx.field(static=True)
 
 
