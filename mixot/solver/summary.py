@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from mixot._arrays import even_levels, replaced, safe_divide, weighted_quantile_rows
 from mixot.data import Rows
+from mixot.kernels import Kernel
 from mixot.solver.problem import Problem
 
 # With this many cells a loss that is smooth in x is the full data's, but for rounding.
@@ -21,21 +22,29 @@ def summarise(problem: Problem, fine: bool = False) -> Problem | None:
         fine: Whether it must have the same optimum, and not only optima near the same ones.
     """
     rows, layout, kernel = problem.rows, problem.space.layout, problem.kernel
-    if rows.columns == 1 and not rows.known and kernel.interpolates:
+    if takes_nodes(kernel, rows):
         cells = max(32 * -(-layout.k // 4), _FINE_CELLS * fine)
         if rows.size <= (8 if fine else 16) * cells:
             return None
-        logs = kernel.logarithmic and problem.method.is_likelihood
-        x = kernel.feature(rows.x, {}) if logs else rows.x
-        nodes, weights = _gauss_nodes(x.ravel(), rows.weights, cells)
-        nodes = (jnp.exp(nodes) if logs else nodes).reshape(-1, *rows.x.shape[1:])
-        summary = problem.on(Rows(nodes, weights, {}))
+        summary = problem.on(on_nodes(kernel, rows, cells, problem.method.is_likelihood))
     else:
         size = max(2048, 32 * layout.k * (rows.columns + rows.covariates))
         if fine or rows.size <= 2 * size:
             return None
         summary = problem.on(_subsample(problem, size), sampled=True)
     return replaced(summary, method=problem.method.coarse())
+
+
+def takes_nodes(kernel: Kernel, rows: Rows) -> bool:
+    return rows.columns == 1 and not rows.known and kernel.interpolates
+
+
+def on_nodes(kernel: Kernel, rows: Rows, cells: int, for_likelihood: bool) -> Rows:
+    """Rows on the line as 4 × `cells` weighted nodes."""
+    logs = kernel.logarithmic and for_likelihood
+    x = kernel.feature(rows.x, {}) if logs else rows.x
+    nodes, weights = _gauss_nodes(x.ravel(), rows.weights, cells)
+    return Rows((jnp.exp(nodes) if logs else nodes).reshape(-1, *rows.x.shape[1:]), weights, {})
 
 
 def _gauss_nodes(x: Float[Array, " n"], weights: Array, cells: int) -> tuple[Array, Array]:
