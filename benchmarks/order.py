@@ -24,7 +24,7 @@ cat(seconds / length(sets), -mean(sapply(fits, function(fit) fit$bic)))
 """
 BY_BOOTSTRAP = """
 seconds <- system.time(tests <- lapply(sets, function(set)
-  mclustBootstrapLRT(set, "{model}", nboot = 999, maxG = {max_k} - 1, verbose = FALSE)
+  mclustBootstrapLRT(set, "{model}", nboot = 999, verbose = FALSE)
 ))[3]
 cat(seconds / length(sets), mean(sapply(tests, function(test) length(test$p.value))))
 """

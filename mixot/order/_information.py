@@ -32,7 +32,7 @@ class _Information(Criterion):
             criterion = values(fits, misfits)
             return task.orders[jnp.argmin(criterion)], criterion < criterion.min() + _MARGIN
 
-        fits, misfits, searched = explore(task, key, referee, lambda f: self.misfit(task, f))
+        fits, misfits, searched = explore(task, key, referee, lambda f, *_: self.misfit(task, f))
         return Choice(referee(fits, misfits)[0], fits, values(fits, misfits), searched)
 
 

@@ -2,7 +2,8 @@
 
 Each order is first scouted: a few starts that add an atom to the order below. The leader is then
 challenged from both sides, and it and its close rivals get the whole search of `fit`. That search
-costs most where there are too many atoms, which is where it matters least.
+costs most where there are too many atoms, which is where it matters least. On the line all this is done on
+one summary of the rows, and the orders that were searched are polished on the rows themselves.
 """
 
 from collections.abc import Callable
@@ -23,11 +24,14 @@ from mixot.result import Fit
 
 # The order that leads, and the orders that must be searched before it can be declared.
 Referee = Callable[[Fit, Float[Array, " max_k"]], tuple[Int[Array, ""], Bool[Array, " max_k"]]]
+# From a fit, its order and the order that leads.
+Score = Callable[[Fit, Int[Array, ""], Int[Array, ""]], Float[Array, ""]]
 
 # The given start, one that moves the spare atom to badly fitted rows, and one that splits an atom.
 _SCOUT_STARTS = 3
-# The log-likelihood that a scout may leave ungained, near the leader and well past it.
-_NEAR_SLACK, _FAR_SLACK = 0.02, 0.3
+# The log-likelihood that a scout may leave ungained, near the leader and well past it, and that
+# a whole search may leave to the polish.
+_NEAR_SLACK, _FAR_SLACK, _SEARCH_SLACK = 0.02, 0.3, 1e-5
 # The kinds of fit, in their order of priority.
 _GROW, _PRUNE, _SEARCH, _POLISH = range(4)
 
@@ -91,6 +95,7 @@ class _State(NamedTuple):
     """
     Attributes:
         due: The fits still to make, by kind and order.
+        polished: The orders whose fit is stationary on all the rows, at the caller's tolerance.
         news: The orders that have improved since their neighbours last started from them.
     """
 
@@ -99,6 +104,7 @@ class _State(NamedTuple):
     scores: Float[Array, " max_k"]
     due: Bool[Array, "4 max_k"]
     searched: Bool[Array, " max_k"]
+    polished: Bool[Array, " max_k"]
     news: Bool[Array, " max_k"]
     leader: Int[Array, ""]
     turn: Int[Array, ""]
@@ -108,7 +114,7 @@ def explore(
     task: Task,
     key: PRNGKeyArray,
     referee: Referee,
-    score: Callable[[Fit], Array] = lambda fitted: fitted.objective,
+    score: Score = lambda fitted, *_: fitted.objective,
     thorough: bool = True,
 ) -> Explored:
     """Fit the orders until the referee has no doubts.
@@ -117,73 +123,91 @@ def explore(
         score: What the referee needs to know of a fit, apart from its count of parameters.
         thorough: If false, each order is scouted once and no more.
     """
-    slots, in_place = jnp.arange(task.max_k), _has_own_constraints(task)
-    blank = jax.eval_shape(lambda: task.fit(1, key=key))
+    slots, rough = jnp.arange(task.max_k), task.summarised()
+    blank = jax.eval_shape(lambda: rough.fit(1, key=key))
     blank = jax.tree.map(lambda a: jnp.zeros((task.max_k, *a.shape), a.dtype), blank)
-    first = _first_start(task, pick(blank, 0).measure)
 
     def attempt(state: _State) -> _State:
         kind, index = jnp.divmod(jnp.argmax(state.due).astype(jnp.int32), task.max_k)
-        own, held = jax.random.fold_in(key, state.turn), pick(state.fits, index)
-
-        source = pick(_nested(state).fits, index + jnp.array([-1, 1, 0, 0])[kind])
-
-        def grow() -> Fit:
-            start = select(state.turn == 0, first, resized(source.measure, index + 1, in_place))
-            slack = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK)
-            return scout(task, index + 1, start, own, slack)
-
-        def descend() -> Fit:
-            # One start alone: given others, `fit` would trade an outlier's own atom for any optimum.
-            start = source.measure if in_place else _thinned(task, source, index + 1)
-            tolerance = _tolerance(task, _NEAR_SLACK * (kind == _PRUNE))
-            start = resized(start, index + 1, in_place)
-            return task.fit(index + 1, init=start, starts=1, tolerance=tolerance)
-
-        ways = [grow, descend, lambda: task.fit(index + 1, key=own)]
-        found = jax.lax.switch(jnp.array([0, 1, 2, 1])[kind], ways) if thorough else grow()
+        held = pick(state.fits, index)
+        found = _fit(task, rough, state, kind, index, jax.random.fold_in(key, state.turn), thorough)
         # With one atom there is nothing else to prefer, and a failure must show.
         proper = is_proper(task, found) | (index == 0)
         gain = jnp.where(state.proper[index], held.objective - found.objective, jnp.inf)
         rounding = 20 * eps(gain) * (1 + abs(found.objective)) * task.method.is_likelihood
-        adopted = jnp.where(proper, ~(gain < -rounding), ~state.proper[index])
-        adopted |= proper & (kind == _POLISH)
-        here = (slots == index) & adopted
+        adopted = jnp.where(proper, ~(gain <= rounding) | (kind == _POLISH), ~state.proper[index])
+        here, kept = slots == index, select(adopted, found, held)
+        value = jax.lax.cond(
+            adopted, lambda: score(found, index + 1, state.leader + 1), lambda: state.scores[index]
+        )
         state = state._replace(
-            fits=jax.tree.map(
-                lambda a, b: a.at[index].set(b), state.fits, select(adopted, found, held)
-            ),
-            proper=jnp.where(here, proper, state.proper),
-            scores=jnp.where(here, score(found), state.scores),
-            searched=state.searched | ((slots == index) & (kind == _SEARCH)),
-            news=state.news | (here & proper & (gain * task.n > 1)),
+            fits=jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, kept),
+            proper=jnp.where(here & adopted, proper, state.proper),
+            scores=state.scores.at[index].set(value),
+            due=state.due.at[kind, index].set(False),
+            searched=state.searched | (here & (kind == _SEARCH)),
+            polished=(state.polished & ~(here & adopted)) | (here & (kind == _POLISH)),
+            news=state.news | (here & adopted & proper & (gain * task.n > 1)),
             turn=state.turn + 1,
         )
-        due = state.due.at[kind, index].set(False)
-        due = due.at[_POLISH, index].set(due[_POLISH, index] | ((kind == _SEARCH) & ~adopted))
         order, doubts = referee(*_nested(state)[:2])
-        state = state._replace(due=due, leader=order - 1)
+        state = state._replace(leader=order - 1)
         return _plan(state, doubts | task.exhaustive) if thorough else state
 
     nowhere, zero = jnp.zeros(task.max_k, bool), jnp.zeros((), jnp.int32)
     due = jnp.zeros((4, task.max_k), bool).at[_GROW].set(True)
     scores = jnp.zeros_like(blank.objective)
-    start = _State(blank, nowhere, scores, due, nowhere, nowhere, zero, zero)
+    start = _State(blank, nowhere, scores, due, nowhere, nowhere, nowhere, zero, zero)
     return _nested(jax.lax.while_loop(lambda state: state.due.any(), attempt, start))
+
+
+def _fit(
+    task: Task,
+    rough: Task,
+    state: _State,
+    kind: Int[Array, ""],
+    index: Int[Array, ""],
+    key: PRNGKeyArray,
+    polishes: bool,
+) -> Fit:
+    """A fit of any kind. They differ only in traced values, so that the solver is compiled once."""
+    source = pick(_nested(state).fits, index + jnp.array([-1, 1, 0, 0])[kind])
+    start, in_place = source.measure, bool({"fixed", "bounds"} & set(task.options))
+    if polishes and not in_place:
+        start = jax.lax.cond(kind == _PRUNE, lambda: _thinned(rough, source, index + 1), lambda: start)
+    start = select(state.turn == 0, _first_start(start), resized(start, index + 1, in_place))
+    # A descent has one start: given others, `fit` would trade an outlier's atom for any optimum.
+    starts = jnp.array([_SCOUT_STARTS, 1, 0, 1])[kind]
+    growing = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK)
+    slack = jnp.array([growing, _NEAR_SLACK, _SEARCH_SLACK, 0], task.weights.dtype)[kind]
+
+    def searched() -> Fit:
+        tolerance = _tolerance(task, slack)
+        return rough.fit(index + 1, key=key, init=start, starts=starts, tolerance=tolerance)
+
+    if rough is task:
+        return searched()
+    if not polishes:
+        return task.rescored(searched())
+    return jax.lax.cond(
+        kind == _POLISH,
+        lambda: task.fit(index + 1, init=start, starts=1),
+        lambda: task.rescored(searched()),
+    )
 
 
 def _plan(state: _State, doubts: Bool[Array, " max_k"]) -> _State:
     """What to do next, once all that was due is done."""
     slots, idle = jnp.arange(len(doubts)), ~state.due.any()
-    challenged = idle & state.news[state.leader] & (len(doubts) > 1)
-    beside = abs(slots - state.leader) == 1
-    # Beside the leader, a scout that found only needles has shown nothing.
-    doubts = (doubts | (slots == state.leader) | (beside & ~state.proper)) & ~state.searched
+    leads, beside = slots == state.leader, abs(slots - state.leader) == 1
+    challenged = idle & state.news[state.leader]
     due = state.due.at[_GROW].max(challenged & (slots == state.leader + 1))
     due = due.at[_PRUNE].max(challenged & (slots == state.leader - 1) & (slots > 0))
-    following = jnp.argmax(doubts * (1 + (slots == state.leader)))
-    due = due.at[_SEARCH].max(~due.any() & doubts & (slots == following))
-    return state._replace(due=due, news=state.news & ~(challenged & (slots == state.leader)))
+    # Beside the leader, a scout that found only needles has shown nothing.
+    doubts = (doubts | leads | (beside & ~state.proper)) & ~state.searched
+    due = due.at[_SEARCH].max(~due.any() & doubts & (slots == jnp.argmax(doubts * (1 + leads))))
+    due = due.at[_POLISH].max(~due.any() & state.searched & ~state.polished)
+    return state._replace(due=due, news=state.news & ~(challenged & leads))
 
 
 def _nested(state: _State) -> Explored:
@@ -197,7 +221,7 @@ def _nested(state: _State) -> Explored:
     return Explored(fits, state.scores[source], state.searched)
 
 
-def _first_start(task: Task, blank: MixingMeasure) -> MixingMeasure:
+def _first_start(blank: MixingMeasure) -> MixingMeasure:
     """Any valid measure. The scout's later starts come from the rows."""
     domain = blank.domain
     assert domain is not None
@@ -205,8 +229,4 @@ def _first_start(task: Task, blank: MixingMeasure) -> MixingMeasure:
         lambda part, a: part.decode(part.confine(jnp.zeros(part.size, a.dtype))), blank.atoms
     )
     atoms = jax.tree.map(lambda a, b: jnp.broadcast_to(a, b.shape), atom, blank.atoms)
-    return assemble(blank.weights.at[0].set(1), atoms, domain)
-
-
-def _has_own_constraints(task: Task) -> bool:
-    return bool({"fixed", "bounds"} & set(task.options))
+    return assemble(jnp.zeros_like(blank.weights).at[0].set(1), atoms, domain)

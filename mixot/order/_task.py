@@ -1,6 +1,7 @@
 """The data and the model whose order is to be chosen."""
 
 import dataclasses
+import math
 from typing import Any
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from mixot._arrays import cast, weighted_quantile_rows
+from mixot._arrays import cast, replaced, weighted_quantile_rows
 from mixot._fit import fit
 from mixot._intake import read_rows
 from mixot.data import OBSERVED, Rows
@@ -17,6 +18,10 @@ from mixot.measure import MixingMeasure
 from mixot.methods import MLE, Method
 from mixot.mixture import Mixture
 from mixot.result import Fit
+from mixot.solver.summary import on_nodes, takes_nodes
+from mixot.solver.units import choose_units
+
+_LEAST_CELLS, _MOST_CELLS = 32, 128
 
 
 class Task(eqx.Module):
@@ -61,6 +66,26 @@ class Task(eqx.Module):
         data = {"weights": self.weights, "known": self.known, "live": self.orders <= k}
         options = self.options | search
         return fit(self.x, self.kernel, self.max_k, method=self.method, **data, **options)
+
+    def summarised(self) -> "Task":
+        """The task on a few nodes that stand for the rows, or itself if that would not serve."""
+        rows, method = self.rows, self.method
+        cells = max(min(math.isqrt(rows.size), _MOST_CELLS), 4 * self.max_k, _LEAST_CELLS)
+        plain = method.is_likelihood and not method.is_penalised and "background" not in self.options
+        smooth = takes_nodes(self.kernel, rows) and not self.kernel.discrete
+        if not (plain and smooth and rows.size > 12 * cells):
+            return self
+        units = choose_units(self.kernel, rows)
+        nodes = on_nodes(self.kernel, units.standardise(rows), cells, for_likelihood=True)
+        # Rounding must not carry a node out of the support, or its weight below zero.
+        seen = rows.x[jnp.where(rows.weights > 0, jnp.arange(rows.size), jnp.argmax(rows.weights))]
+        x = jnp.clip(nodes.x * units.scale + units.shift, seen.min(), seen.max())
+        return self.replace(x=x, weights=self.n * jnp.maximum(nodes.weights, 0))
+
+    def rescored(self, fitted: Fit) -> Fit:
+        """A fit to the summary, with the likelihood of these rows."""
+        loss = self.loss(fitted)
+        return replaced(fitted, objective=loss, log_likelihood=-self.n * loss, n=self.n)
 
     def loss(self, fitted: Fit) -> Float[Array, ""]:
         """The method's loss on these rows, per unit of weight."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mixot._arrays import as_numbers, cast, matmul
+from mixot._arrays import as_numbers, cast, eps, matmul
 from mixot.data import Rows
 from mixot.kernels import Kernel
 from mixot.methods import KS, MMD, Hellinger, Method, Sinkhorn
@@ -16,12 +16,12 @@ from mixot.order._base import Choice, Criterion
 from mixot.order._search import explore
 from mixot.order._task import Task
 from mixot.result import Fit
-from mixot.solver.summary import _gauss_nodes
+from mixot.solver.summary import on_nodes
 from mixot.status import require
 
-# The data sets that measure a distance's sampling noise, and their size.
-_SIMULATIONS, _SIMULATED_ROWS = 24, 512
-_MOST_PAIRED_ROWS = 4096
+# The data sets that measure a distance's sampling noise, their size, and the steps of each refit.
+_LEAST_DRAWS, _MOST_DRAWS, _MOST_ROWS, _MOST_STEPS = 5, 40, 8192, 30
+_MOST_PAIRED_ROWS = 2048
 
 
 class Threshold(Criterion):
@@ -31,9 +31,9 @@ class Threshold(Criterion):
     criterion is the distance itself.
 
     Args:
-        threshold: a_n. By default it is `scale` × s × √(log n / n), where s / √n is the root mean
-            square distance between a mixture and n draws from it, found by simulation. That suits
-            any distance in any units.
+        threshold: a_n. By default it is (m + `scale` × s × √(log n)) / √n, where m and s are the
+            mean and standard deviation of √n × the least distance, on data simulated from the
+            fit of that order. That suits any distance in any units.
         scale: The constant of the default.
     """
 
@@ -43,7 +43,7 @@ class Threshold(Criterion):
     compares_kernels = False
     simulates = True
 
-    def __init__(self, threshold: ArrayLike | None = None, *, scale: ArrayLike = 0.3):
+    def __init__(self, threshold: ArrayLike | None = None, *, scale: ArrayLike = 1.0):
         self.threshold = None if threshold is None else as_numbers(threshold, "threshold")
         self.scale = as_numbers(scale, "scale")
         for name, value in {"threshold": self.threshold, "scale": self.scale}.items():
@@ -63,38 +63,64 @@ class Threshold(Criterion):
             raise ValueError("Threshold cannot take background=. Use BIC or Bootstrap.")
         if isinstance(task.method, MMD) and task.known:
             raise ValueError(
-                "With known= or missing cells the loss of MMD() is not a distance from the data, so Threshold "
-                "cannot judge it. Use BIC or CrossValidation."
+                "With known= or missing cells the loss of MMD() is not a distance from the data, "
+                "so Threshold cannot judge it. Use BIC or CrossValidation."
             )
 
     def choose(self, task: Task, key: PRNGKeyArray) -> Choice:
-        scouting, simulating, searching = jax.random.split(key, 3)
+        simulating, searching = jax.random.split(key)
         distance = _distance_from(task)
-        if self.threshold is not None:
-            threshold = self.threshold
-        else:
-            largest = task.fit(task.max_k, key=scouting, starts=1, max_steps=30)
-            noise = _noise(task, largest, simulating)
-            threshold = self.scale * noise * jnp.sqrt(jnp.log(task.n) / task.n)
 
-        def referee(fits: Fit, _: Array) -> tuple[Array, Array]:
-            passes = (distance(fits.objective) <= threshold) | (task.orders == task.max_k)
-            k = task.orders[jnp.argmax(passes)]
+        def excess(fitted: Fit, k: Array, leader: Array) -> Float[Array, ""]:
+            """How far the distance is over a_n. Past the leader that need not be known."""
+            observed = distance(fitted.objective)
+            if self.threshold is not None:
+                return observed - self.threshold.astype(observed.dtype)
+            return jax.lax.cond(
+                k <= leader,
+                lambda: observed - self._simulated(task, fitted, k, observed, simulating),
+                lambda: -jnp.ones_like(observed),
+            )
+
+        def referee(_: Fit, excesses: Array) -> tuple[Array, Array]:
+            k = task.orders[jnp.argmax((excesses <= 0) | (task.orders == task.max_k))]
             return k, task.orders == k - 1
 
-        fits, losses, searched = explore(task, searching, referee)
-        return Choice(referee(fits, losses)[0], fits, distance(losses), searched)
+        fits, excesses, searched = explore(task, searching, referee, excess)
+        return Choice(referee(fits, excesses)[0], fits, distance(fits.objective), searched)
 
+    def _simulated(
+        self, task: Task, fitted: Fit, k: Array, observed: Array, key: PRNGKeyArray
+    ) -> Float[Array, ""]:
+        """a_n, from the least distances that k atoms reach on draws from this fit."""
+        length = min(task.length, _MOST_ROWS)
+        size, dtype = jnp.minimum(task.n, length), observed.dtype
+        margin = (self.scale * jnp.sqrt(jnp.log(task.n))).astype(dtype)
 
-def _noise(task: Task, fitted: Fit, key: PRNGKeyArray) -> Float[Array, ""]:
-    """√n times the root mean square distance between the mixture and n draws from it."""
+        def draw(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            count, values = state
+            own = task.simulated(fitted.mixture, jax.random.fold_in(key, count), length, size)
+            refit = own.fit(k, init=fitted.measure, starts=1, max_steps=_MOST_STEPS)
+            value = _distance_from(own)(refit.objective) * jnp.sqrt(size / task.n)
+            return count + 1, values.at[count].set(value)
 
-    def squared_distance(key: PRNGKeyArray) -> Array:
-        own = task.simulated(fitted.mixture, key, _SIMULATED_ROWS, _SIMULATED_ROWS)
-        return _distance_from(own)(own.loss(fitted)) ** 2
+        def level(values: Array, deviations: Array | float) -> Array:
+            return jnp.nanmean(values) + deviations * jnp.nanstd(values, ddof=1)
 
-    squares = jax.lax.map(squared_distance, jax.random.split(key, _SIMULATIONS))
-    return jnp.sqrt(_SIMULATED_ROWS * squares.mean())
+        def undecided(state: tuple[Array, Array]) -> Array:
+            count, values = state
+            # The margin is itself an estimate, whose error falls as the draws come in.
+            doubt = 2.5 * (1 + margin) * jax.lax.rsqrt(count.astype(dtype))
+            close = (level(values, margin - doubt) < observed) & (
+                observed < level(values, margin + 2 * doubt)
+            )
+            return (count < _LEAST_DRAWS) | (close & (count < _MOST_DRAWS))
+
+        start = jnp.int32(0), jnp.full(_MOST_DRAWS, jnp.nan, dtype)
+        threshold = level(jax.lax.while_loop(undecided, draw, start)[1], margin)
+        # A distance is only known to within the rounding of the loss that it is the root of.
+        rounds = isinstance(task.method, MMD | Hellinger)
+        return jnp.maximum(threshold, rounds * (10 * eps(observed)) ** 0.5)
 
 
 def _distance_from(task: Task) -> Callable[[Array], Array]:
@@ -116,8 +142,7 @@ def _between_rows(task: Task, method: MMD) -> Float[Array, ""]:
     bandwidth = method.calibrated(kernel, rows, task.max_k).bandwidth
     assert bandwidth is not None
     if rows.columns == 1 and rows.size > _MOST_PAIRED_ROWS:
-        nodes, weights = _gauss_nodes(rows.x.ravel(), rows.weights, _MOST_PAIRED_ROWS // 16)
-        rows = Rows(nodes.reshape(-1, *rows.x.shape[1:]), weights, {})
+        rows = on_nodes(kernel, rows, _MOST_PAIRED_ROWS // 8, for_likelihood=False)
 
     def pair(x: Array, y: Array) -> Array:
         return method.rkhs.mix(lambda width: kernel.rkhs_points(width, x, y, {}), bandwidth)
