@@ -92,5 +92,7 @@ class Problem(eqx.Module):
             updated = kernel.em_update(atom, jax.tree.map(lambda s: s / mass, statistics))
             return jax.tree.map(lambda new, old: jnp.where(mass > 1e-20, new, old), updated, atom)
 
-        atoms = jax.vmap(update)(measure.atoms, mass, statistics)
+        # An atom that is not live stays put. It would collapse onto an outlier, and overflow.
+        usable = jnp.where(self.space.upper[: measure.k] > 0, mass, 0)
+        atoms = jax.vmap(update)(measure.atoms, usable, statistics)
         return self.space.nearest(measure.weights * mass, atoms)
