@@ -6,7 +6,7 @@ import numpy as np
 import mixot as mx
 from mixot import kernels, order
 
-MAX_K, REPLICATES, SIZES = 5, 40, (200, 1000)
+MAX_K, REPLICATES, SIZES = 5, 50, (200, 1000)
 # The true order, and the distance between neighbouring atoms in standard deviations.
 TRUTHS = [(1, 0), (3, 3), (3, 4)]
 CRITERIA = {
@@ -61,6 +61,7 @@ def success_rates(kernel, draw, criterion) -> list[float]:
 
 @jax.enable_x64(False)
 def report() -> None:
+    """Percentages of the replicates, at each of the sizes."""
     truths = [f"k = {k}" + (f", {distance} apart" if distance else "") for k, distance in TRUTHS]
     print("| Kernel | Criterion |", " | ".join(truths), "| Mean |")
     print("|---" * (len(truths) + 3) + "|")

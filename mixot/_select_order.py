@@ -19,7 +19,7 @@ from mixot.data import LOWER, UPPER, Intervals
 from mixot.kernels import Kernel
 from mixot.measure import canonical_order
 from mixot.methods import Method
-from mixot.order import BIC, Comparison, Criterion, Path, Selection, Threshold
+from mixot.order import BIC, Comparison, Criterion, Path, Selection
 from mixot.order._base import Choice
 from mixot.order._task import Task, pick, with_measure
 from mixot.status import ConvergenceWarning, Status
@@ -57,7 +57,7 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
         max_k: The highest order to consider.
         key: Seeds the starts, and the draws or folds of a criterion.
         criterion: One of those in `mixot.order`.
-        method: The loss that each fit minimises: by default `MLE()`, or `order.Threshold`'s own.
+        method: The loss that each fit minimises: by default `MLE()`, or for `Threshold` `MMD()`.
         weights: The frequency of each row.
         known: Known values by row.
         exhaustive: Give every order the whole search of `fit`, not only those that could win.
@@ -70,9 +70,12 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
     if unknown := set(options) - (set(inspect.signature(fit).parameters) - _OWN_ARGUMENTS):
         raise TypeError(f"select_order takes no {min(unknown)}=.")
     max_k = _positive_integer(max_k, "max_k")
-    if not isinstance(method, Method | None):
+    method = criterion.default_method if method is None else method
+    if not isinstance(method, Method):
         raise TypeError(f"method must be an instance such as MLE(), not {method!r}.")
     options = {name: value for name, value in options.items() if value is not None}
+    if "starts" in options:
+        options["starts"] = _positive_integer(options["starts"], "starts")
 
     def select(kernel: Kernel) -> Selection:
         if not isinstance(kernel, Kernel):
@@ -127,9 +130,9 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
     window, _ = read_truncation(given.options.get("truncation"))
     data = given.x, given.kernel, given.weights, given.known
     background = given.options.get("background")
-    masks = given.method.is_likelihood if given.method else not isinstance(criterion, Threshold)
-    rows, valid = read_rows(*data, window, background, masks)
+    rows, valid = read_rows(*data, window, background, given.method.is_likelihood)
     kernel = given.kernel.sized_for_rows(rows.x, rows.known)
+    given.method.truncated(window).require_pair(kernel, rows)
     length = rows.size
     if is_concrete(rows.weights):
         n = float(rows.weights.sum(dtype=float))
@@ -147,7 +150,6 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
         weights=rows.weights if valid is True else jnp.where(valid, rows.weights, jnp.nan),
         known=known,
         kernel=kernel,
-        method=given.method or criterion.default_method(kernel, rows),
         options={name: _traceable(value) for name, value in given.options.items()},
         length=padded_length(length) if criterion.simulates else 0,
     )

@@ -10,8 +10,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import is_concrete
 from mixot._programs import bounded_jit
-from mixot.data import Rows
-from mixot.kernels import Kernel
 from mixot.methods import MLE, Method
 from mixot.order._task import Task
 from mixot.result import Fit
@@ -36,7 +34,8 @@ class Criterion(eqx.Module):
     @abc.abstractmethod
     def choose(self, task: Task, key: PRNGKeyArray) -> Choice: ...
 
-    def default_method(self, kernel: Kernel, rows: Rows) -> Method:
+    @property
+    def default_method(self) -> Method:
         return MLE()
 
     def validate(self, task: Task) -> None:

@@ -13,7 +13,7 @@ from mixot._arrays import as_numbers, is_concrete
 from mixot.measure import MixingMeasure
 from mixot.order._base import Choice, Criterion, compiled
 from mixot.order._needles import is_proper
-from mixot.order._search import Explored, explore, resized, scout
+from mixot.order._search import SCOUT_STARTS, Explored, explore, resized, scout
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 from mixot.status import require
@@ -132,10 +132,11 @@ def _statistic(
     task: Task, k: Int[Array, ""], start: MixingMeasure, key: PRNGKeyArray
 ) -> Float[Array, ""]:
     """Twice the log-likelihood that one more atom gains, or zero if it can only be a needle."""
+    task = task.summarised()
 
     def climb(measure: MixingMeasure, order: Array) -> tuple[MixingMeasure, Array]:
-        own = jax.random.fold_in(key, order)
-        fitted = scout(task, order, resized(measure, order, in_place=True), own, _SLACK)
+        starts = jnp.where(order == k, 1, SCOUT_STARTS)
+        fitted = scout(task, order, resized(measure, order, in_place=True), key, starts, _SLACK)
         return fitted.measure, jnp.where(is_proper(task, fitted), fitted.objective, jnp.nan)
 
     _, (null, wider) = jax.lax.scan(climb, start, jnp.stack([k, k + 1]))

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import eps, matmul, safe_divide, select
 from mixot._density import mix
+from mixot._fit import _read_limits
 from mixot.data import Rows
 from mixot.measure import MixingMeasure, assemble
 from mixot.order._needles import is_proper
@@ -24,11 +25,11 @@ from mixot.result import Fit
 
 # The order that leads, and the orders that must be searched before it can be declared.
 Referee = Callable[[Fit, Float[Array, " max_k"]], tuple[Int[Array, ""], Bool[Array, " max_k"]]]
-# From a fit, its order and the order that leads.
-Score = Callable[[Fit, Int[Array, ""], Int[Array, ""]], Float[Array, ""]]
+# From a fit, its order, and the scores that all orders have so far.
+Score = Callable[[Fit, Int[Array, ""], Float[Array, " max_k"]], Float[Array, ""]]
 
 # The given start, one that moves the spare atom to badly fitted rows, and one that splits an atom.
-_SCOUT_STARTS = 3
+SCOUT_STARTS = 3
 # The log-likelihood that a scout may leave ungained, near the leader and well past it, and that
 # a whole search may leave to the polish.
 _NEAR_SLACK, _FAR_SLACK, _SEARCH_SLACK = 0.02, 0.3, 1e-5
@@ -45,18 +46,19 @@ class Explored(NamedTuple):
 
 
 def scout(
-    task: Task, k: ArrayLike, start: MixingMeasure, key: PRNGKeyArray, slack: ArrayLike
+    task: Task, k: Array, start: MixingMeasure, key: PRNGKeyArray, starts: Array, slack: ArrayLike
 ) -> Fit:
-    """A short search from `start`, which may stop about `slack` short in log-likelihood."""
-    return task.fit(k, key=key, init=start, starts=_SCOUT_STARTS, tolerance=_tolerance(task, slack))
+    """A search that may stop about `slack` short in log-likelihood. No `starts` is the whole one."""
+    return task.fit(k, key=key, init=start, starts=starts, tolerance=_tolerance(task, slack))
 
 
 def _tolerance(task: Task, slack: ArrayLike) -> ArrayLike:
-    tolerance = task.options.get("tolerance")
-    if tolerance is None:
-        tolerance = task.method.tolerances[0 if task.weights.dtype == jnp.float32 else 1]
+    given = task.options.get
+    tolerance = _read_limits(
+        given("tolerance"), None, task.weights.dtype, task.method, given("optimizer")
+    )[0].tolerance
     loose = jnp.sqrt(2 * slack / task.n) * task.method.is_likelihood
-    return jnp.maximum(tolerance, loose)
+    return jnp.where(tolerance >= 0, jnp.maximum(tolerance, loose), tolerance)
 
 
 def _thinned(task: Task, fitted: Fit, k: Array) -> MixingMeasure:
@@ -138,7 +140,7 @@ def explore(
         adopted = jnp.where(proper, ~(gain <= rounding) | (kind == _POLISH), ~state.proper[index])
         here, kept = slots == index, select(adopted, found, held)
         value = jax.lax.cond(
-            adopted, lambda: score(found, index + 1, state.leader + 1), lambda: state.scores[index]
+            adopted, lambda: score(found, index + 1, state.scores), lambda: state.scores[index]
         )
         state = state._replace(
             fits=jax.tree.map(lambda a, b: a.at[index].set(b), state.fits, kept),
@@ -174,16 +176,17 @@ def _fit(
     source = pick(_nested(state).fits, index + jnp.array([-1, 1, 0, 0])[kind])
     start, in_place = source.measure, bool({"fixed", "bounds"} & set(task.options))
     if polishes and not in_place:
-        start = jax.lax.cond(kind == _PRUNE, lambda: _thinned(rough, source, index + 1), lambda: start)
+        start = jax.lax.cond(
+            kind == _PRUNE, lambda: _thinned(rough, source, index + 1), lambda: start
+        )
     start = select(state.turn == 0, _first_start(start), resized(start, index + 1, in_place))
     # A descent has one start: given others, `fit` would trade an outlier's atom for any optimum.
-    starts = jnp.array([_SCOUT_STARTS, 1, 0, 1])[kind]
+    starts = jnp.array([SCOUT_STARTS, 1, task.options.get("starts", 0), 1])[kind]
     growing = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK)
     slack = jnp.array([growing, _NEAR_SLACK, _SEARCH_SLACK, 0], task.weights.dtype)[kind]
 
     def searched() -> Fit:
-        tolerance = _tolerance(task, slack)
-        return rough.fit(index + 1, key=key, init=start, starts=starts, tolerance=tolerance)
+        return scout(rough, index + 1, start, key, starts, slack)
 
     if rough is task:
         return searched()

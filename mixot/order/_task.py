@@ -71,7 +71,9 @@ class Task(eqx.Module):
         """The task on a few nodes that stand for the rows, or itself if that would not serve."""
         rows, method = self.rows, self.method
         cells = max(min(math.isqrt(rows.size), _MOST_CELLS), 4 * self.max_k, _LEAST_CELLS)
-        plain = method.is_likelihood and not method.is_penalised and "background" not in self.options
+        plain = (
+            method.is_likelihood and not method.is_penalised and "background" not in self.options
+        )
         smooth = takes_nodes(self.kernel, rows) and not self.kernel.discrete
         if not (plain and smooth and rows.size > 12 * cells):
             return self

@@ -9,8 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mixot._arrays import as_numbers, cast, eps, matmul
 from mixot.data import Rows
-from mixot.kernels import Kernel
-from mixot.methods import KS, MMD, Hellinger, Method, Sinkhorn
+from mixot.methods import MMD, Hellinger, Method, Sinkhorn
 from mixot.methods._contrasts import Contrasts
 from mixot.order._base import Choice, Criterion
 from mixot.order._search import explore
@@ -25,10 +24,10 @@ _MOST_PAIRED_ROWS = 2048
 
 
 class Threshold(Criterion):
-    """The first k whose least Φ-distance is at most a_n, or `max_k` if there is none.
+    """The first k whose least Φ-distance is at most a_n.
 
-    The method is the distance: by default `KS()` on the line, and `MMD()` elsewhere. The path's
-    criterion is the distance itself.
+    If there is none, it is the first whose distance is within a tenth of the least of all. The
+    method is the distance, by default `MMD()`, and the path's criterion is that distance.
 
     Args:
         threshold: a_n. By default it is (m + `scale` × s × √(log n)) / √n, where m and s are the
@@ -50,8 +49,9 @@ class Threshold(Criterion):
             if value is not None:
                 require((value > 0) & (np.ndim(value) == 0), f"{name} must be one positive number.")
 
-    def default_method(self, kernel: Kernel, rows: Rows) -> Method:
-        return KS() if rows.columns == 1 and kernel.has_cdf else MMD()
+    @property
+    def default_method(self) -> Method:
+        return MMD()
 
     def validate(self, task: Task) -> None:
         if task.method.is_likelihood:
@@ -71,19 +71,21 @@ class Threshold(Criterion):
         simulating, searching = jax.random.split(key)
         distance = _distance_from(task)
 
-        def excess(fitted: Fit, k: Array, leader: Array) -> Float[Array, ""]:
-            """How far the distance is over a_n. Past the leader that need not be known."""
+        def excess(fitted: Fit, k: Array, others: Array) -> Float[Array, ""]:
+            """How far the distance is over a_n. Once a lower order passes, that does not matter."""
             observed = distance(fitted.objective)
             if self.threshold is not None:
                 return observed - self.threshold.astype(observed.dtype)
             return jax.lax.cond(
-                k <= leader,
+                ((others > 0) | (task.orders >= k)).all(),
                 lambda: observed - self._simulated(task, fitted, k, observed, simulating),
                 lambda: -jnp.ones_like(observed),
             )
 
-        def referee(_: Fit, excesses: Array) -> tuple[Array, Array]:
-            k = task.orders[jnp.argmax((excesses <= 0) | (task.orders == task.max_k))]
+        def referee(fits: Fit, excesses: Array) -> tuple[Array, Array]:
+            distances, passes = distance(fits.objective), excesses <= 0
+            close = distances <= 1.1 * distances.min()
+            k = task.orders[jnp.argmax(jnp.where(passes.any(), passes, close))]
             return k, task.orders == k - 1
 
         fits, excesses, searched = explore(task, searching, referee, excess)
