@@ -14,6 +14,8 @@ from scipy import linalg, optimize, special, stats
 import mixot as mx
 from mixot import kernels, rkhs
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def mixture_cdf(kernel, G, x):
     laws = oracles.components(kernel, G.atoms)
@@ -43,16 +45,22 @@ def evolve(loss, truth, ranges):
     return optimize.differential_evolution(of_vector, bounds, seed=0, tol=1e-7, maxiter=300).fun
 
 
+KS_CASES = itertools.product(["plain", "ties", "counts", "truncated"], ["float32", "float64"])
+
+
 @pytest.mark.parametrize(
-    "case", quickly(["plain", "ties", "counts", "truncated"], "ties", "counts")
+    "setting", quickly(KS_CASES, ("ties", "float32"), ("counts", "float64")), ids="-".join
 )
-def test_ks_minimises_the_real_supremum(case, dtype):
+def test_ks_minimises_the_real_supremum(setting, request):
+    case, single = setting[0], setting[1] == "float32"
+    if not single:
+        request.getfixturevalue("x64")
     kernel, truth = model("poisson" if case == "counts" else "location")
     x, lower = draw(kernel, truth), -2.0 if case == "truncated" else -np.inf
     x = (x.round(1) if case == "ties" else x)[x > lower]
     window = (lower, None) if case == "truncated" else None
     fit = mx.fit(x, kernel, 2, key=KEY, method=mx.KS(), truncation=window)
-    G, slack = oracles.as_float64(fit.measure), 2e-6 if dtype is np.float32 else 1e-11
+    G, slack = oracles.as_float64(fit.measure), 2e-6 if single else 1e-11
 
     def loss(vector):
         return ks_distance(
@@ -100,14 +108,15 @@ def test_no_objective_is_worse_than_differential_evolutions(name, label, x64):
         assert fit.objective <= evolve(lambda G, x=x: loss(G, x), truth, RANGES[name]) + 1e-7
 
 
-@pytest.mark.parametrize("name", quickly(["location", "normal", "gamma", "full"], "normal"))
-@pytest.mark.parametrize(
-    "method", [mx.MMD(), mx.KS(), mx.Hellinger()], ids=["MMD", "KS", "Hellinger"]
-)
-def test_gross_outliers_move_the_likelihood_but_no_robust_method(name, method):
-    kernel, truth = model(name)
-    if name == "full" and isinstance(method, mx.KS):
-        return
+ROBUST = [
+    *itertools.product(["location", "normal", "gamma"], ["MMD", "KS", "Hellinger"]),
+    *itertools.product(["full"], ["MMD", "Hellinger"]),
+]
+
+
+@pytest.mark.parametrize("pair", quickly(ROBUST, ("normal", "Hellinger")), ids="-".join)
+def test_gross_outliers_move_the_likelihood_but_no_robust_method(pair):
+    (kernel, truth), method = model(pair[0]), getattr(mx, pair[1])()
     clean, rng = draw(kernel, truth), np.random.default_rng(1)
     shape = (12, *clean.shape[1:])
 
@@ -315,8 +324,11 @@ def test_mmd_takes_a_sum_of_reproducing_kernels(name, x64):
 
 
 @pytest.mark.parametrize(
-    "method", quickly([mx.KS(), mx.Hellinger(), mx.Sinkhorn(), mx.Moments("sup")])
+    "method",
+    [mx.KS(), mx.Hellinger(), mx.Sinkhorn(), mx.Moments("sup")],
+    ids=["KS", "Hellinger", "Sinkhorn", "sup"],
 )
+@pytest.mark.slow
 def test_a_distances_estimate_has_the_derivatives_of_finite_differences(method, x64):
     _, truth = model("location")
     x = normals((120, -1.5, 0.8), (120, 1.5, 0.8))

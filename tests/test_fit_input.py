@@ -90,7 +90,7 @@ def test_a_text_column_is_named(frame):
         ([1, 4], NORMAL, {"fixed": {"mean": [1, 2, 3]}}, "shape"),
         ([1, 4], NORMAL, {"bounds": {"mean": (2, 1)}}, "above its upper"),
         ([1, 4], NORMAL, {"bounds": {"mean": (0, 1)}, "fixed": {"mean": 2}}, "outside"),
-        ([1, 4], NORMAL, {"min_weight": 0.6}, "exceed one"),
+        ([1, 4], NORMAL, {"min_weight": 0.6}, "cannot sum to one"),
         ([1, 4], kernels.Poisson(), {"init": mx.MixingMeasure([1], [1])}, "k is 2"),
         ([1, 4], kernels.Poisson(), {"init": mx.MixingMeasure([1, 0], [1, -1])}, "init must be"),
     ],

@@ -13,6 +13,7 @@ from scipy import special, stats
 import mixot as mx
 from mixot import background, domains, kernels, penalties
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 slow = pytest.mark.slow
 
 
@@ -99,7 +100,8 @@ def test_censored_and_binned_rows_contribute_their_mass(name, x64):
     assert_close(fit.mixture.log_prob(rows).sum(), fit.log_likelihood, 1e-9)
 
 
-@pytest.mark.parametrize("name", quickly(["gamma", "student", "negative binomial"]))
+@slow
+@pytest.mark.parametrize("name", ["gamma", "student", "negative binomial"])
 def test_truncation_works_through_a_numerical_cdf(name, x64):
     kernel, truth = model(name)
     x = draw(kernel, truth, 2000)
@@ -383,7 +385,7 @@ def test_a_simulator_whose_draws_ignore_a_parameter_is_refused():
 @pytest.mark.parametrize(
     "name", ["shared", "full", "categorical", "independent", "binomial", "linear regression"]
 )
-def test_unconstrained_arrays_map_to_valid_measures_and_back(name, unoptimised):
+def test_unconstrained_arrays_map_to_valid_measures_and_back(name):
     kernel, truth = model(name)
     free, rng = mx.Unconstrained(kernel, truth), np.random.default_rng(0)
     assert_close(free.measure, truth, 1e-6)

@@ -30,7 +30,7 @@ def test_an_unsupported_pair_says_what_is_lacking_and_what_would_work(name, meth
     known = known_for(kernel, 30)
     x = draw(kernel, truth, 30, known=known)
     with pytest.raises(
-        NotImplementedError, match=f"{type(kernel).__name__} lacks|known values"
+        NotImplementedError, match=f"{type(kernel).__name__}.* lacks|known values"
     ) as error:
         mx.fit(x, kernel, 2, key=KEY, method=pairs.METHODS[method], known=known)
     remedy = str(error.value).split("Use ")[1]
