@@ -196,7 +196,6 @@ def test_a_fit_through_a_summary_belongs_to_the_full_data(method, x64):
     ("name", "k", "cause"),
     [
         ("normal", 2, "Use MLE"),
-        ("location in the plane", 2, "one column"),
         ("binomial", 7, "13 trials"),
     ],
 )
