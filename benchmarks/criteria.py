@@ -6,7 +6,7 @@ import numpy as np
 import mixot as mx
 from mixot import kernels, order
 
-MAX_K, REPLICATES, SIZES = 5, 50, (200, 1000)
+MAX_K, REPLICATES, SIZES = 5, 40, (200, 1000)
 # The true order, and the distance between neighbouring atoms in standard deviations.
 TRUTHS = [(1, 0), (3, 3), (3, 4)]
 CRITERIA = {

@@ -15,6 +15,7 @@ from mixot._fit import _positive_integer
 from mixot._intake import read_rows
 from mixot.data import Intervals, Known, Rows
 from mixot.kernels import Kernel, NormalLocation
+from mixot.kernels._gaussian import GaussianKernel
 from mixot.measure import assemble
 from mixot.mixture import Mixture
 from mixot.nonparametric.ascent import TooManyAtoms
@@ -135,6 +136,11 @@ def _require_bounded(kernel: Kernel, rows: Rows) -> None:
     name, parts = kernel.name, kernel.domain(rows.x.shape[1:]).parts
     if not kernel.has_density:
         kernel.lacks("a density, which npmle needs")
+    if kernel.collapses and isinstance(kernel, GaussianKernel) and "scale" in rows.known:
+        raise ValueError(
+            f"With known errors every mixture of {name} is a mixture of locations, so their NPMLE "
+            "is the same. Use NormalLocation()."
+        )
     if kernel.collapses:
         raise ValueError(
             f"The likelihood of {name} is unbounded, since an atom can collapse onto one row, so "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot.order._base import Choice, Criterion
-from mixot.order._search import explore
+from mixot.order._search import explore, scout_all
 from mixot.order._task import Task
 
 
@@ -34,9 +34,7 @@ class CrossValidation(Criterion):
 
         def losses_of(weights: Array) -> Float[Array, " max_k"]:
             train = task.replace(weights=jnp.maximum(task.weights - weights, 0))
-            top = jnp.int32(task.max_k)
-            fits = explore(train, training, lambda *_: (top, task.orders < 0), thorough=False).fits
-            losses = jax.lax.map(task.replace(weights=weights).loss, fits)
+            losses = jax.lax.map(task.replace(weights=weights).loss, scout_all(train, training))
             return jnp.where(weights.any() & train.weights.any(), losses, 0)
 
         losses = jax.lax.map(losses_of, held_out)

@@ -6,12 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mixot._arrays import cast, safe_divide
 from mixot.domains import Atom, Domain, Real, Variance
 from mixot.measure import MixingMeasure, assemble
 from mixot.order._levels import Reduction
+from mixot.order._search import scout_all
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 from mixot.solver.units import choose_units
@@ -26,7 +27,7 @@ class Tree(NamedTuple):
     Attributes:
         levels: The measures, each with its atoms in the first slots. A level above the order of
             the given measure repeats it.
-        heights: The dissimilarity of the pair that is merged to leave the level; zero for the first.
+        heights: The dissimilarity of the pair that merges to leave the level. The first is zero.
         pairs: That pair's slots in the level.
     """
 
@@ -130,6 +131,9 @@ class Dendrogram(Reduction):
             raise ValueError(
                 "The published criterion never answers 1, so max_k must be at least 2."
             )
+
+    def overfit(self, task: Task, key: PRNGKeyArray) -> Fit:
+        return pick(scout_all(task, key), -1)
 
     def reduce(self, task: Task, overfit: Fit) -> tuple[MixingMeasure, Float[Array, " max_k"]]:
         measure, kernel = overfit.measure, overfit.mixture.kernel

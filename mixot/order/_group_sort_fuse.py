@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mixot._arrays import matmul
 from mixot._density import mix
@@ -22,12 +22,12 @@ from mixot.result import Fit
 
 Penalty = Literal["scad", "mcp", "adaptive lasso"]
 
-_STRENGTHS, _MOST_STEPS = 40, 60
+_STRENGTHS, _FIRST_STEPS, _MOST_STEPS = 40, 8, 60
 _SCAD, _MCP = 3.7, 3.0
 # Each weight counts this many more observations, which keeps it off zero.
 _PSEUDO_COUNT = 3.0
 # The log of the factor by which a scale may pass the first ones. It stops needles.
-_SCALE_ROOM = 4.0
+_SCALE_ROOM = 2.0
 # Gaps are in standard errors of one row. Below the first they are closed.
 _FUSED, _SETTLED, _LEAST_GAP = 0.01, 3e-4, 1e-4
 
@@ -73,6 +73,10 @@ class GroupSortFuse(Reduction):
             return jnp.maximum(strength - gaps / _MCP, 0)
         # The r-th largest gap takes its weight from the r-th largest without a penalty.
         return strength**3 / jnp.sort(first_gaps)[jnp.argsort(jnp.argsort(gaps))] ** 2
+
+    def overfit(self, task: Task, key: PRNGKeyArray) -> Fit:
+        """A few steps from k-means. A search would find narrow atoms on chance clumps of rows."""
+        return task.fit(task.max_k, key=key, starts=1, max_steps=_FIRST_STEPS)
 
     def reduce(self, task: Task, overfit: Fit) -> tuple[MixingMeasure, Float[Array, " max_k"]]:
         measure, k = overfit.measure, task.max_k

@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mixot.measure import MixingMeasure
 from mixot.order._base import Choice, Criterion
 from mixot.order._needles import is_proper
-from mixot.order._search import explore
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 
@@ -32,6 +31,10 @@ class Reduction(Criterion):
     refits: ClassVar[bool] = False
 
     @abc.abstractmethod
+    def overfit(self, task: Task, key: PRNGKeyArray) -> Fit:
+        """A fit with `max_k` atoms."""
+
+    @abc.abstractmethod
     def reduce(self, task: Task, overfit: Fit) -> tuple[MixingMeasure, Float[Array, " max_k"]]:
         """A measure for each order, in its first slots, and a number for `values`."""
 
@@ -40,9 +43,8 @@ class Reduction(Criterion):
         return jnp.where(jnp.isnan(notes), jnp.inf, fits.bic)
 
     def choose(self, task: Task, key: PRNGKeyArray) -> Choice:
-        top = jnp.int32(task.max_k)
-        grown = explore(task, key, lambda *_: (top, task.orders < 0), thorough=False).fits
-        levels, notes = self.reduce(task, pick(grown, -1))
+        overfit = self.overfit(task, key)
+        levels, notes = self.reduce(task, overfit)
         limit = task.options.get("max_steps")
 
         # One loop scores each level and then refits the best, so that `fit` is compiled once.
@@ -59,6 +61,7 @@ class Reduction(Criterion):
             )
             return _State(fits, values, state.turn + 1, believed & ~scoring)
 
-        start = _State(grown, jnp.zeros_like(grown.objective), jnp.int32(0), jnp.array(False))
+        blank = jax.tree.map(lambda a: jnp.broadcast_to(a, (task.max_k, *a.shape)), overfit)
+        start = _State(blank, jnp.zeros_like(blank.objective), jnp.int32(0), jnp.array(False))
         fits, values, *_ = jax.lax.while_loop(lambda state: ~state.done, visit, start)
         return Choice(task.orders[jnp.argmin(values)], fits, values, task.orders < 0)

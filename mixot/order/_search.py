@@ -2,8 +2,8 @@
 
 Each order is first scouted: a few starts that add an atom to the order below. The leader is then
 challenged from both sides, and it and its close rivals get the whole search of `fit`. That search
-costs most where there are too many atoms, which is where it matters least. On the line all this is done on
-one summary of the rows, and the orders that were searched are polished on the rows themselves.
+costs most where there are too many atoms, which is where it matters least. On the line all this
+is done on one summary of the rows. Last, the orders that were searched are polished on the rows.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class Explored(NamedTuple):
 def scout(
     task: Task, k: Array, start: MixingMeasure, key: PRNGKeyArray, starts: Array, slack: ArrayLike
 ) -> Fit:
-    """A search that may stop about `slack` short in log-likelihood. No `starts` is the whole one."""
+    """A search that may stop about `slack` short in log-likelihood. Zero `starts` is all of it."""
     return task.fit(k, key=key, init=start, starts=starts, tolerance=_tolerance(task, slack))
 
 
@@ -161,6 +161,12 @@ def explore(
     scores = jnp.zeros_like(blank.objective)
     start = _State(blank, nowhere, scores, due, nowhere, nowhere, nowhere, zero, zero)
     return _nested(jax.lax.while_loop(lambda state: state.due.any(), attempt, start))
+
+
+def scout_all(task: Task, key: PRNGKeyArray) -> Fit:
+    """A fit of each order from one short search."""
+    top = jnp.int32(task.max_k)
+    return explore(task, key, lambda *_: (top, task.orders < 0), thorough=False).fits
 
 
 def _fit(
