@@ -1,13 +1,11 @@
 """Choosing k beside mclust, with the same model on both sides."""
 
-import time
-
 import jax
 import numpy as np
 
 import mixot as mx
 from benchmarks.r import run_r
-from benchmarks.timing import Row
+from benchmarks.timing import Row, clock
 
 MAX_K, DATA_SETS = 9, 10
 READ = """
@@ -42,39 +40,39 @@ def draw(size: int, columns: int, count: int) -> np.ndarray:
     return np.array(sets)
 
 
-def compare(work: str, sets: np.ndarray, criterion, script: str, summary, target: float) -> Row:
+def compare(sets: np.ndarray, criteria: dict, script: str, summary, target: float):
     count, size, columns = sets.shape
     kernel = mx.kernels.Normal() if columns == 1 else mx.kernels.MultivariateNormal()
-
-    def run() -> tuple[float, list]:
-        start = time.perf_counter()
-        results = [
-            mx.select_order(x, kernel, MAX_K, key=jax.random.key(i), criterion=criterion)
-            for i, x in enumerate(sets)
-        ]
-        return time.perf_counter() - start, results
-
-    (first, _), (warm, results) = run(), run()
     table = np.c_[np.repeat(np.arange(count), size), sets.reshape(-1, columns)]
     script = script.format(max_k=MAX_K, model="V" if columns == 1 else "VVV")
     seconds, objective = run_r(READ + script, x=table)
-    return Row(
-        work=f"{work}, n = {size}, d = {columns}",
-        peer="mclust",
-        seconds=warm / count,
-        peer_seconds=seconds,
-        compile_seconds=first - warm,
-        objective=np.mean([summary(result) for result in results]),
-        peer_objective=objective,
-        target=target,
-    )
+    for work, criterion in criteria.items():
+
+        def choose(criterion=criterion) -> list:
+            return [
+                mx.select_order(x, kernel, MAX_K, key=jax.random.key(i), criterion=criterion)
+                for i, x in enumerate(sets)
+            ]
+
+        ours = clock(choose, 1 if criterion.simulates else 3)
+        yield Row(
+            work=f"{work}, n = {size}, d = {columns}",
+            peer="mclust",
+            seconds=ours.warm / count,
+            peer_seconds=seconds,
+            compile_seconds=ours.compile,
+            objective=np.mean([summary(result) for result in ours.result]),
+            peer_objective=objective,
+            target=target,
+        )
+    jax.clear_caches()
 
 
 def rows():
     """The objective is the mean BIC of the choice, or for the bootstrap the mean k."""
-    for size, columns in [(300, 1), (1000, 1), (10_000, 1), (500, 2), (2000, 4)]:
-        sets = draw(size, columns, DATA_SETS)
-        yield compare("BIC, k = 1 to 9", sets, mx.order.BIC(), BY_BIC, lambda s: s.fit.bic, 2)
+    for size, columns in [(300, 1), (1000, 1), (3000, 1), (10_000, 1), (500, 2), (2000, 4)]:
+        sets, criteria = draw(size, columns, DATA_SETS), {"BIC, k = 1 to 9": mx.order.BIC()}
+        yield from compare(sets, criteria, BY_BIC, lambda chosen: chosen.fit.bic, 2)
+    tests = {"Bootstrap": mx.order.Bootstrap(), "Bootstrap, risk=0": mx.order.Bootstrap(risk=0)}
     for size, columns in [(1000, 1), (500, 2)]:
-        sets, criterion = draw(size, columns, 2), mx.order.Bootstrap()
-        yield compare("Bootstrap tests", sets, criterion, BY_BOOTSTRAP, lambda s: s.k, 10)
+        yield from compare(draw(size, columns, 2), tests, BY_BOOTSTRAP, lambda chosen: chosen.k, 10)

@@ -10,12 +10,14 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mixot._arrays import as_numbers, cast, eps, matmul, replaced
+from mixot._arrays import as_numbers, cast, eps, matmul, principal, replaced
 from mixot._known import read_known
+from mixot.domains import Angle, Domain, Real
 from mixot.kernels import MultivariateNormal, Normal
 from mixot.mixture import Mixture
 from mixot.result import Fit
 from mixot.status import require
+from mixot.transport._pairs import domain_of
 
 Shares = Float[Array, " k"]
 Summary = Callable[..., Array]
@@ -24,7 +26,8 @@ Summary = Callable[..., Array]
 class Posteriors(eqx.Module):
     """One posterior for each row. Every summary has the atoms' structure, after the rows' axes.
 
-    Each entry of a parameter is summarised by itself, from its marginal posterior.
+    Each entry of a parameter is summarised by itself, from its marginal posterior. An angle has
+    its circular mean, and its variance in the turn about that.
 
     Attributes:
         shares: The probability of each atom, given each row.
@@ -35,6 +38,7 @@ class Posteriors(eqx.Module):
     shares: Float[Array, "*rows k"]
     centres: PyTree[Array]
     deviations: Array | None
+    domain: Domain = eqx.field(static=True, repr=False)
 
     @property
     def mean(self) -> PyTree[Array]:
@@ -87,7 +91,7 @@ def empirical_bayes(
         mixture = replaced(mixture, background=None, background_weight=None)
     shares = mixture.responsibilities(x, known=known)
     if of == "atom":
-        return Posteriors(shares, mixture.measure.atoms, None)
+        return Posteriors(shares, mixture.measure.atoms, None, domain_of(mixture.measure))
     if not isinstance(mixture.kernel, Normal | MultivariateNormal) or "scale" not in (known or {}):
         raise ValueError(
             'of="signal" needs Normal or MultivariateNormal with known={"scale": errors}. With a '
@@ -97,7 +101,8 @@ def empirical_bayes(
     errors = read_known(known, mixture.kernel, leading, shape)["scale"]
     cells = (a.reshape(-1, int(np.prod(shape))) for a in (as_numbers(x, "x"), errors))
     laws = _signals(mixture, *cells)
-    return Posteriors(shares, *(a.reshape(*shares.shape, *shape) for a in laws))
+    means, deviations = (a.reshape(*shares.shape, *shape) for a in laws)
+    return Posteriors(shares, means, deviations, Real(shape))
 
 
 def _one_number(value: Any, name: str) -> Any:
@@ -140,12 +145,14 @@ def _summarise(summary: Summary, posteriors: Posteriors, *arguments: Array) -> P
     shares = posteriors.shares.reshape(-1, k)
     arguments = cast(arguments, shares.dtype)
 
-    def of_entries(shares: Shares, centres: Array, deviations: Array | None) -> Array:
-        columns = jax.tree.map(lambda a: a.reshape(k, -1), (centres, deviations))
-        values = jax.vmap(lambda *own: summary(shares, *own, *arguments), 1)(*columns)
-        return values.reshape(centres.shape[1:])
+    def of_part(part: Real, centres: Array) -> Array:
+        function = _OF_ANGLES.get(summary, summary) if part.period else summary
 
-    def of_part(centres: Array) -> Array:
+        def of_entries(shares: Shares, centres: Array, deviations: Array | None) -> Array:
+            columns = jax.tree.map(lambda a: a.reshape(k, -1), (centres, deviations))
+            values = jax.vmap(lambda *own: function(shares, *own, *arguments), 1)(*columns)
+            return values.reshape(centres.shape[1:])
+
         batch = max(2**20 // (centres.size if posteriors.deviations is None else k), 1)
         if posteriors.deviations is None:
             values = jax.lax.map(
@@ -158,7 +165,7 @@ def _summarise(summary: Summary, posteriors: Posteriors, *arguments: Array) -> P
             values = jax.lax.map(lambda row: of_entries(*row), (shares, *own), batch_size=batch)
         return values.reshape(*leading, *values.shape[1:])
 
-    return jax.tree.map(of_part, posteriors.centres)
+    return posteriors.domain.map(of_part, posteriors.centres)
 
 
 def _mean(shares: Shares, centres: Array, deviations: Array | None) -> Array:
@@ -170,6 +177,18 @@ def _mean(shares: Shares, centres: Array, deviations: Array | None) -> Array:
 def _variance(shares: Shares, centres: Array, deviations: Array | None) -> Array:
     within = 0 if deviations is None else deviations**2
     return jnp.sum(shares * ((centres - _mean(shares, centres, deviations)) ** 2 + within))
+
+
+def _circular_mean(shares: Shares, centres: Array, deviations: None) -> Array:
+    return Angle().average(shares, centres)
+
+
+def _circular_variance(shares: Shares, centres: Array, deviations: None) -> Array:
+    offsets = principal(centres - _circular_mean(shares, centres, deviations), Angle.period)
+    return jnp.sum(shares * offsets**2)
+
+
+_OF_ANGLES: dict[Summary, Summary] = {_mean: _circular_mean, _variance: _circular_variance}
 
 
 def _at_most(shares: Shares, centres: Array, deviations: Array | None, value: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mixot.nonparametric.bound import bounded_peaks
+from mixot.nonparametric.kinks import has_grid
 from mixot.nonparametric.likelihood import Gradients, Likelihood, Points, RowValues
 from mixot.nonparametric.peaks import Peaks, climbed_peaks, squared_distances
 from mixot.nonparametric.quadratic import constrained_move
@@ -151,7 +152,8 @@ class _Newton:
         # On few rows a last step or two cost nothing, and give the atoms their digits.
         self.tolerance = tolerance / (8 if likelihood.rows.size > _FEW_ROWS else 1000)
         self.likelihood = likelihood
-        self.moves = likelihood.smoothness is None or not likelihood.smoothness.kinked
+        smoothness = likelihood.smoothness
+        self.moves = not (has_grid(likelihood) if smoothness is None else smoothness.kinked)
         self.damping, self.steps = 0.01, 0
 
     def run(self, estimate: Estimate, count: int, move: bool = True) -> Estimate:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from mixot.nonparametric.kinks import climb_grid, has_grid
 from mixot.nonparametric.likelihood import Gradients, Likelihood, Points, RowValues
 
 _MOST_STEPS = 40
@@ -28,7 +29,7 @@ def climbed_peaks(
     count: int,
     rng: np.random.Generator,
 ) -> Peaks:
-    """The peaks that Newton's method reaches from the atoms and from `count` other starts.
+    """The peaks that a climb reaches from the atoms and from `count` other starts.
 
     The starts are rows' modes, which favour the rows that are explained worst, and points
     between a mode and its nearest atom.
@@ -42,7 +43,10 @@ def climbed_peaks(
     nearest = atoms[squared_distances(tethered, atoms, unit).argmin(1)]
     between = nearest + rng.uniform(0.3, 1.5, (len(tethered), 1)) * (tethered - nearest)
     starts = likelihood.inside(np.concatenate([atoms, modes, between]))
-    points, heights = _climb(likelihood, log_density, starts, tolerance)
+    if has_grid(likelihood):
+        points, heights = climb_grid(likelihood, log_density, starts)
+    else:
+        points, heights = _climb(likelihood, log_density, starts, tolerance)
     above = heights > 1 + tolerance / 8
     return Peaks(points[above], heights[above], max(heights.max(), 1.0))
 

@@ -118,7 +118,7 @@ class _Laplace(Smoothness):
 
     def __init__(self, kernel: Any, rows: Rows):
         self.modes = np.asarray(rows.x)
-        self.widths = np.broadcast_to(rows.known.get("scale", kernel.scale), rows.x.shape)
+        self.widths = np.broadcast_to(np.asarray(rows.known.get("scale", kernel.scale)), rows.size)
 
     def growth(self, index: Index, low: Values, high: Values, radius: Values) -> Values:
         mode = self.modes[index]

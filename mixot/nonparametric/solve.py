@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from mixot._intake import compact
 from mixot.data import LOWER, OBSERVED, Rows
 from mixot.domains import Atom
 from mixot.kernels import Kernel
 from mixot.nonparametric.ascent import Ascent, Estimate, TooManyAtoms, maximise
 from mixot.nonparametric.likelihood import Likelihood
-from mixot.nonparametric.summary import distinct, summarise
+from mixot.nonparametric.summary import summarise
 from mixot.status import Status
 
 # D is a sum of rounded terms, and cannot be shown to lie closer to one than this.
@@ -43,17 +44,16 @@ def in_float64() -> Iterator[None]:
 def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: Any) -> Solution:
     """The estimate for NumPy rows whose weights are frequencies."""
     kernel, rows = jax.tree.map(_widened, (kernel, rows))
-    n = rows.weights.sum()
-    if not rows.weights.all():
-        rows = rows.take(np.flatnonzero(rows.weights), rows.weights[rows.weights > 0])  # pyright: ignore
+    n = float(rows.weights.sum())
     # Weights that were scaled down, to sum to one say, still stand for a row each.
-    relative = max(tolerance / max(n, rows.size), _RESOLUTION)
+    relative = max(tolerance / max(n, int(np.count_nonzero(rows.weights))), _RESOLUTION)
     tabular = kernel.discrete or LOWER in rows.known
-    rows, total = _informative(kernel, distinct(rows) if tabular else rows)
-    shift = np.zeros(rows.x.shape[1:])
+    rows = _informative(compact(rows, kernel) if tabular else rows)
+    total = float(rows.weights.sum())
+    shift: Any = np.zeros(rows.x.shape[1:])
     if kernel.symmetry in ("affine", "isotropic") and set(rows.known) <= {"scale", OBSERVED}:
         shift = np.median(rows.x[:: 1 + rows.size // 1000], axis=0)
-    unit = np.ones_like(shift)
+    unit: Any = np.ones_like(shift)
     likelihood = Likelihood(kernel, Rows(rows.x - shift, rows.weights / total, rows.known))
     del rows
     if not (np.isfinite(likelihood.peaks)).all():
@@ -90,14 +90,13 @@ def _widened(leaf: Any) -> Any:
     return np.asarray(leaf, float if leaf.dtype.kind == "f" else None)
 
 
-def _informative(kernel: Kernel, rows: Rows) -> tuple[Rows, float]:
-    """Without the rows of no trials, which have probability one under every atom."""
-    if (
-        "trials" in rows.known
-        and (tried := rows.known["trials"].reshape(rows.size, -1)[:, 0]).any()
-    ):
-        rows = rows.take(np.flatnonzero(tried), rows.weights[tried > 0])  # pyright: ignore
-    return rows, float(rows.weights.sum())
+def _informative(rows: Rows) -> Rows:
+    """Without the rows of no weight, or of no trials, which are certain under every atom."""
+    kept = np.asarray(rows.weights > 0)
+    if "trials" in rows.known:
+        tried = kept & np.reshape(rows.known["trials"], (rows.size, -1)).any(1)
+        kept = tried if tried.any() else kept
+    return rows if kept.all() else rows.take(np.flatnonzero(kept), rows.weights[kept])  # pyright: ignore
 
 
 def _ascend(likelihood: Likelihood, tolerance: float, max_atoms: int, final: bool = True) -> Ascent:

@@ -10,13 +10,6 @@ _CELL, _COARSE_CELL, _CLASS = 1 / 48, 1 / 4, 0.07
 _LEAST_SAMPLE = 2000
 
 
-def distinct(rows: Rows) -> Rows:
-    """Equal rows as one, with the sum of their weights."""
-    cells = [np.reshape(a, (rows.size, -1)) for a in (rows.x, *rows.known.values())]
-    first, label = _groups([column for block in cells for column in block.T])
-    return rows.take(first, np.bincount(label, rows.weights))  # pyright: ignore
-
-
 def summarise(likelihood: Likelihood) -> Rows | None:
     """Rows at most a quarter as many, or None if there are too few to gain by it."""
     rows = likelihood.rows

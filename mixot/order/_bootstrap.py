@@ -39,7 +39,7 @@ class Bootstrap(Criterion):
     """
 
     level: Array
-    draws: Array
+    draws: Any
     risk: Array
 
     compares_kernels = False

@@ -49,10 +49,9 @@ def merge_truncate_merge(
         raise TypeError("Give either n, the number of observations, or radius.")
     valid = True
     if n is not None:
-        n = as_numbers(n, "n")
-        valid = require(n >= 3, "n must be at least 3.")
-        log_n = n.__array_namespace__().log(n)
-        radius = (n.__array_namespace__().log(log_n) / log_n) ** 0.5
+        count = as_numbers(n, "n")
+        valid, log = require(count >= 3, "n must be at least 3."), count.__array_namespace__().log
+        radius = (log(log(count)) / log(count)) ** 0.5
     given = {"radius": radius, "c": c, "r": r, "scale": scale}
     numbers = [as_numbers(value, name) for name, value in given.items()]
     for name, value in zip(given, numbers, strict=True):

@@ -125,8 +125,8 @@ def _sample_between(
     return jnp.clip(mixture.quantile(levels, known=known), lower, upper).astype(dtype)
 
 
-def pick(batch: Any, index: ArrayLike) -> Any:
-    """A member of a batch, by an index that may be traced."""
+def pick(batch: Any, index: ArrayLike | None) -> Any:
+    """A member of a batch, by an index that may be traced. None makes a batch of one."""
     return jax.tree.map(lambda leaf: leaf[index], batch)
 
 

@@ -37,6 +37,13 @@ def test_every_field_of_an_atom_has_its_posterior():
     np.testing.assert_allclose(variance["mean"], 4 * second * (1 - second), atol=1e-5)
 
 
+def test_angles_are_averaged_across_the_seam():
+    prior = mx.Mixture(kernels.VonMises(1.0), mx.MixingMeasure([0.5, 0.5], [-3.0, 3.0]))
+    posteriors = mx.empirical_bayes(prior, [np.pi])
+    np.testing.assert_allclose(abs(posteriors.mean), np.pi, 1e-5)
+    np.testing.assert_allclose(posteriors.variance, (np.pi - 3) ** 2, 1e-4)
+
+
 def test_the_signal_under_a_mixture_of_normals_agrees_with_quadrature(dtype):
     atoms = {"mean": [0.0, 2.0], "variance": [0.1, 4.0]}
     prior = mx.Mixture(kernels.Normal(), mx.MixingMeasure([0.7, 0.3], atoms))

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from npmle_oracles import assert_optimal, highest_gradient, log_density
 from real_data import FOLDER
+from samples import draw, known_for, model
 from scipy import optimize, special, stats
 
 import mixot as mx
@@ -167,6 +168,8 @@ def test_bad_input_is_refused_with_its_cause():
     for kernel in (kernels.Normal(), kernels.MultivariateNormal(), kernels.Gamma()):
         with pytest.raises(ValueError, match="unbounded"):
             mx.npmle(abs(x), kernel)
+    with pytest.raises(ValueError, match="Use NormalLocation"):
+        mx.npmle(x, kernels.Normal(), known={"scale": 1.0})
     with pytest.raises(ValueError, match="no bound"):
         mx.npmle([0.0, 1.0], kernels.Exponential())
     with pytest.raises(ValueError, match="positive"):
@@ -212,6 +215,46 @@ def test_several_columns(d, x64):
     assert_no_higher_peak(lambda atom: stats.norm.logpdf(x, atom).sum(1), fit, x[:40])
 
 
+@pytest.mark.parametrize("unequal", [False, pytest.param(True, marks=slow)])
+def test_the_gap_of_laplace_noise_in_the_plane_is_the_highest_corner(unequal, x64):
+    rng = np.random.default_rng(6)
+    errors = np.exp(unequal * rng.uniform(-1, 1, (200, 2)))
+    x = effects(rng, (200, 2)) + errors * rng.laplace(size=(200, 2))
+    fit = mx.npmle(x, kernels.LaplaceLocation(), known={"scale": errors} if unequal else None)
+    atoms = np.asarray(fit.measure.atoms)[:, None]
+    density = np.asarray(fit.measure.weights) @ stats.laplace.pdf(x, atoms, errors).prod(2)
+    # D is convex between the rows' values in each column, so this grid holds its maximum.
+    first, second = (stats.laplace.pdf(x[:, j], x[:, j, None], errors[:, j]) for j in (0, 1))
+    found = 200 * np.log(np.max(first / density @ second.T) / 200)
+    assert found - 1e-8 <= fit.gap < 0.01
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", ["ghs", "negative binomial", "bernoulli", "multinomial", "poisson regression"]
+)
+def test_no_finite_fit_beats_it_by_more_than_the_gap(name, x64):
+    kernel, truth = model(name)
+    known = known_for(kernel, 240)
+    x = draw(kernel, truth, known=known)
+    fit = mx.npmle(x, kernel, known=known)
+    finite = mx.fit(x, kernel, 5, key=jax.random.key(0), known=known)
+    assert fit.gap < 0.01 and finite.log_likelihood <= fit.log_likelihood + fit.gap + 1e-6
+    np.testing.assert_allclose(fit.mixture.log_prob(x, known=known).sum(), fit.log_likelihood)
+
+
+@slow
+def test_censored_rows(x64):
+    rng = np.random.default_rng(7)
+    times = np.minimum(rng.exponential(rng.choice([0.3, 5], 300)), 5)
+    fit = mx.npmle(mx.Intervals(times, np.where(times < 5, times, np.inf)), kernels.Exponential())
+
+    def law(x, rates):
+        return (x < 5) * np.log(rates) - rates * x
+
+    assert_optimal(law, fit, times, np.geomspace(1e-6, 1e4, 2000))
+
+
 @slow
 def test_missing_cells_are_marginalised(x64):
     x = noisy((200, 2))
@@ -242,7 +285,7 @@ def test_a_covariance_for_each_row(x64):
     with pytest.raises(ValueError, match="covariance"):
         fit.mixture.log_prob(x)
     covariances[3] = [[1, 2], [2, 1]]
-    with pytest.raises(ValueError, match="positive definite. Row 3"):
+    with pytest.raises(ValueError, match=r"positive definite\. Row 3"):
         mx.npmle(x, NORMAL, known=known)
 
 

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from samples import draw, known_for, model
 from scipy import special, stats
 
 import mixot as mx
@@ -34,6 +35,26 @@ def test_the_default_finds_the_order_at_any_scale(k, scale, shift):
     assert np.mean(found) >= 0.95
 
 
+@slow
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_default_finds_the_order_in_many_replicates_of_random_scale(k):
+    scales = 10 ** np.random.default_rng(k).uniform(-8, 8, 500)
+    found = [select(scale * clusters(k, 100 + i), max_k=9).k for i, scale in enumerate(scales)]
+    print("found", np.mean(np.equal(found, k)))
+    assert np.mean(np.equal(found, k)) >= 0.95
+
+
+@slow
+def test_the_summary_loses_nothing_that_a_fit_of_each_order_finds():
+    rng = np.random.default_rng(1)
+    for _ in range(20):
+        means, deviations = 6 * rng.normal(size=4), np.exp(rng.normal(size=4) - 0.5)
+        labels = rng.choice(4, 1000, p=rng.dirichlet(np.full(4, 2.0)))
+        x = rng.normal(means[labels], deviations[labels])
+        fits = [mx.fit(x, NORMAL, 5, key=KEY, live=np.arange(5) < k) for k in range(1, 6)]
+        assert select(x).fit.bic < min(fit.bic for fit in fits if fit.status == 0) + 0.1
+
+
 def test_the_path_holds_each_order_with_its_bic():
     x = clusters(3)
     selection = select(x)
@@ -64,7 +85,7 @@ def test_needles_do_not_count_but_far_ties_and_outliers_do():
     for seed in range(5):
         stray = select(np.r_[clusters(2, seed, n=999), 60])
         np.testing.assert_allclose(stray.measure.atoms["mean"], [0, 4, 60], atol=0.3)
-        assert np.isfinite(stray.path.criterion).all()
+        assert np.isfinite(stray.path.criterion).all() and stray.path.fits.converged.all()
 
 
 def test_weights_are_frequencies():
@@ -175,6 +196,7 @@ OTHERS = {
     "adaptive lasso": {"criterion": order.GroupSortFuse("adaptive lasso")},
     "mmd": {"criterion": order.Threshold(), "method": mx.MMD()},
     "ks": {"criterion": order.Threshold(), "method": mx.KS()},
+    "hellinger": {"criterion": order.Threshold(), "method": mx.Hellinger()},
     "moments": {"criterion": order.Threshold(), "method": mx.Moments(), "max_k": 4},
 }
 
@@ -191,6 +213,7 @@ def test_every_criterion_finds_one_and_three_at_any_scale(name):
         assert np.mean(np.equal(found, k)) >= 0.8
 
 
+@slow
 def test_the_published_dendrogram_criterion_prefers_two_far_groups_to_three():
     rng = np.random.default_rng(0)
     x = rng.choice([0, 10, 1000], 1000) + rng.normal(size=1000)
@@ -216,6 +239,27 @@ def test_the_threshold_path_is_the_distance_itself(x64):
 
 
 @slow
+def test_the_threshold_takes_test_functions_of_the_user():
+    method = mx.PhiDistance(lambda x: jax.nn.sigmoid(x - jax.numpy.linspace(-2, 10, 13)))
+    options = {"criterion": order.Threshold(), "method": method}
+    found = [[select(clusters(k, i), LOCATION, 4, **options).k for i in range(10)] for k in (1, 3)]
+    assert np.mean(np.equal(found, [[1], [3]])) >= 0.85
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", ["laplace", "gamma", "von mises", "bernoulli", "linear regression"]
+)
+def test_the_default_finds_two_atoms_of_other_kernels(name):
+    kernel, truth = model(name)
+    known = known_for(kernel, 600)
+    found = [
+        select(draw(kernel, truth, 600, i, known), kernel, 4, known=known).k for i in range(10)
+    ]
+    assert np.mean(np.equal(found, 2)) >= 0.9
+
+
+@slow
 def test_the_bootstrap_simulates_a_frequency_table_at_its_full_size():
     counts = np.arange(12)
     for rates, k in [([2.0], 1), ([1.3, 2.7], 2)]:
@@ -225,11 +269,11 @@ def test_the_bootstrap_simulates_a_frequency_table_at_its_full_size():
 
 
 @slow
-@pytest.mark.parametrize("kernel", [LOCATION, NORMAL], ids=["location", "normal"])
-def test_the_bootstrap_test_has_its_level(kernel):
+@pytest.mark.parametrize("kernel, n", [(LOCATION, 200), (NORMAL, 500)], ids=["location", "normal"])
+def test_the_bootstrap_test_has_its_level(kernel, n):
     def rejects(key):
         drawing, testing = jax.random.split(key)
-        x = jax.random.normal(drawing, (200,))
+        x = jax.random.normal(drawing, (n,))
         return select(x, kernel, 2, key=testing, criterion=order.Bootstrap()).k == 2
 
     rate = mx.replicate(rejects, KEY, 1000).mean()
@@ -238,7 +282,8 @@ def test_the_bootstrap_test_has_its_level(kernel):
 
 
 @slow
-def test_after_selection_the_error_falls_at_the_root_n_rate():
+@pytest.mark.parametrize("criterion", [order.BIC(), order.Threshold()], ids=["bic", "two-step"])
+def test_after_selection_the_error_falls_at_the_root_n_rate(criterion):
     truth = mx.MixingMeasure([0.4, 0.6], [-1.5, 1.5])
     # One length for all sizes, so that one compilation serves them.
     sizes, length = np.array([250, 1000, 4000, 16_000]), 16_000
@@ -246,7 +291,8 @@ def test_after_selection_the_error_falls_at_the_root_n_rate():
     def error(key, n):
         drawing, choosing = jax.random.split(key)
         x = mx.Mixture(LOCATION, truth).sample(drawing, length)
-        chosen = select(x, LOCATION, 4, key=choosing, weights=jax.numpy.arange(length) < n)
+        weights = jax.numpy.arange(length) < n
+        chosen = select(x, LOCATION, 4, key=choosing, weights=weights, criterion=criterion)
         return mx.wasserstein(chosen.measure, truth)
 
     errors = mx.replicate(lambda key: jax.lax.map(lambda n: error(key, n), sizes), KEY, 200)
