@@ -44,10 +44,11 @@ MODELS = {
 def success_rates(kernel, draw, criterion) -> list[float]:
     """For each truth and size. Every criterion meets the same data, padded to one length."""
 
-    @jax.jit
     def choose(x, weights, key):
         return mx.select_order(x, kernel, MAX_K, key=key, weights=weights, criterion=criterion).k
 
+    # A plain call makes counts a frequency table. A compiled one serves both sizes.
+    choose = choose if kernel.discrete else jax.jit(choose)
     rng, rates = np.random.default_rng(11), []
     for k, distance in TRUTHS:
         for size in SIZES:

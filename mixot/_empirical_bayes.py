@@ -134,7 +134,7 @@ def _signals(
 
     over_atoms = jax.vmap(given, (None, None, 0))
     return jax.lax.map(
-        lambda row: over_atoms(*row, mixture.measure.atoms), (x, errors), batch_size=4096
+        lambda row: over_atoms(row[0], row[1], mixture.measure.atoms), (x, errors), batch_size=4096
     )
 
 

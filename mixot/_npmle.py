@@ -94,8 +94,9 @@ def npmle(
     domain = kernel.domain(rows.x.shape[1:])
     order = (solution.weights > 0).sum()
     size = sum(part.size - len(part.simplices) for part in domain.parts)
-    measure = assemble(*jax.tree.map(jnp.asarray, (solution.weights, solution.atoms)), domain)
-    mixture = CorrelatedMixture if isinstance(kernel, CorrelatedNormal) else Mixture
+    atoms = jax.tree.map(jnp.asarray, solution.atoms)
+    measure = assemble(jnp.asarray(solution.weights), atoms, domain)
+    mixture: Any = CorrelatedMixture if isinstance(kernel, CorrelatedNormal) else Mixture
     return NonparametricFit(
         mixture=mixture(kernel, measure, tuple(sorted(set(rows.known) & set(kernel.known_names)))),
         status=_scalar(solution.status, np.int32),

@@ -80,7 +80,7 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
     def select(kernel: Kernel) -> Selection:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"kernel must be an instance such as kernels.Normal(), not {kernel!r}.")
-        given = Task(x, weights, known, kernel, method, options, max_k, np.bool_(exhaustive), 0)  # pyright: ignore
+        given = Task(x, weights, known, kernel, method, options, max_k, np.bool_(exhaustive))  # pyright: ignore
         return _select(given, criterion, key)
 
     if not isinstance(kernel, list | tuple):
@@ -144,6 +144,8 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
         length = min(round(n), max(rows.size, _MOST_SIMULATED))
     rows = compact(rows, kernel)
     known = {name: value for name, value in rows.known.items() if name not in (LOWER, UPPER)}
+    counts = kernel.discrete and rows.x.ndim == 1 and not rows.known and is_concrete(rows)
+    levels = padded_length(2 * int(np.count_nonzero(rows.weights)) + 32) if counts else None
     task = given.replace(
         x=Intervals(rows.known[LOWER], rows.known[UPPER]) if censored else rows.x,
         # Reading tidies the rows, so the weights must tell `fit` if traced ones were invalid.
@@ -152,6 +154,7 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
         kernel=kernel,
         options={name: _traceable(value) for name, value in given.options.items()},
         length=padded_length(length) if criterion.simulates else 0,
+        levels=levels if criterion.simulates else None,
     )
     return task if is_concrete(task) else _without_derivatives(task)
 

@@ -104,7 +104,7 @@ def maximise(
 
 
 def _gain(likelihood: Likelihood, new: Estimate, old: Estimate) -> float:
-    return likelihood.weights @ (new.log_density - old.log_density)
+    return float(likelihood.weights @ (new.log_density - old.log_density))
 
 
 def _cover(likelihood: Likelihood, rows: np.ndarray, max_atoms: int) -> tuple[Points, np.ndarray]:

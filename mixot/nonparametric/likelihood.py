@@ -61,7 +61,7 @@ class Likelihood:
         parts = kernel.domain(rows.x.shape[1:]).parts
         self._periods = np.repeat([part.period or 0 for part in parts], [p.size for p in parts])
         if self.smoothness is None:
-            finest = np.full((), 1e-100)
+            finest: Any = np.full((), 1e-100)
             ends = [np.broadcast_to(np.c_[p.limits(finest)], (p.size, 2)) for p in parts]
             self.lower, self.upper = np.concatenate(ends).T
             modes = [self._run(_modes, *self._cells(i))[:n] for i, n in _spans(rows.size, 256)]

@@ -19,7 +19,7 @@ def constrained_move(
     # Reversed, the free variables come first, and the factor's last block eliminates them.
     scaled = (hessian * unit * unit[:, None])[::-1, ::-1]
     factor = _cholesky(scaled)
-    target = linalg.solve_triangular(factor, (descent * unit)[::-1], trans="T", check_finite=False)
+    target = linalg.solve_triangular(factor, (descent * unit)[::-1], trans=1, check_finite=False)
     held, own = (weights / unit[:m])[::-1], factor[-m:, -m:]
     reached = _nonnegative_least_squares(own, target[-m:] + own @ held)
     rest = target[:-m] - factor[:-m, -m:] @ (reached - held)

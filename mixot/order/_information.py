@@ -11,8 +11,9 @@ from mixot.order._search import explore
 from mixot.order._task import Task
 from mixot.result import Fit
 
-# An order that scouts this close to the leader gets the whole search.
-_MARGIN = 8.0
+# An order gets the whole search if it scouts this close to the leader, or within this share of
+# the price of an atom. The more parameters an atom has, the more a scout can miss.
+_MARGIN, _SHARE = 8.0, 0.4
 
 
 class _Information(Criterion):
@@ -30,7 +31,9 @@ class _Information(Criterion):
 
         def referee(fits: Fit, misfits: Array) -> tuple[Array, Array]:
             criterion = values(fits, misfits)
-            return task.orders[jnp.argmin(criterion)], criterion < criterion.min() + _MARGIN
+            price = self.price(task.n) * fits.parameter_count[-1] / task.max_k
+            doubts = criterion < criterion.min() + jnp.maximum(_MARGIN, _SHARE * price)
+            return task.orders[jnp.argmin(criterion)], doubts
 
         fits, misfits, searched = explore(task, key, referee, lambda f, *_: self.misfit(task, f))
         return Choice(referee(fits, misfits)[0], fits, values(fits, misfits), searched)

@@ -31,6 +31,7 @@ class Task(eqx.Module):
         options: Those that `select_order` passes on.
         exhaustive: Whether every order gets the whole search.
         length: How many rows a simulated data set may have.
+        levels: Ample room for its distinct values, if it can be made a frequency table.
     """
 
     x: Any
@@ -41,7 +42,8 @@ class Task(eqx.Module):
     options: dict[str, Any]
     max_k: int = eqx.field(static=True)
     exhaustive: Bool[ArrayLike, ""]
-    length: int = eqx.field(static=True)
+    length: int = eqx.field(static=True, default=0)
+    levels: int | None = eqx.field(static=True, default=None)
 
     @property
     def n(self) -> Float[Array, ""]:
@@ -111,7 +113,11 @@ class Task(eqx.Module):
             x = mixture.sample(key, length, known=given)
         else:
             x = _sample_between(mixture, key, length, given, *self.options["truncation"])
-        return self.replace(x=x, weights=(place < n).astype(dtype), known=known)
+        weights = (place < n).astype(dtype)
+        if self.levels is not None and self.levels < length:
+            x, index = jnp.unique(x, return_inverse=True, size=self.levels, fill_value=x[0])
+            weights = jax.ops.segment_sum(weights, index, self.levels)
+        return self.replace(x=x, weights=weights, known=known)
 
 
 def _sample_between(
