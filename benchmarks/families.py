@@ -13,7 +13,8 @@ from benchmarks.timing import Row, clock
 from mixot import kernels
 
 # The peers fit the first few data sets of the batch, and objectives are compared on those.
-COUNT, PEER_COUNT, SIZE = 256, 24, 1000
+COUNT, PEER_COUNT, SIZE = 1024, 12, 1000
+KEY = jax.random.key(0)
 
 # Prints the seconds for all fits, then each log-likelihood, which is NaN where the peer failed.
 R_LOOP = """
@@ -21,7 +22,6 @@ suppressMessages(library({package}))
 x <- as.matrix(read.csv(data, header = FALSE)); z <- as.matrix(read.csv(covariates, header = FALSE))
 set.seed(1); sink(nullfile())
 one <- function(y) tryCatch(suppressWarnings({call}), error = function(e) NaN)
-invisible(one(x[1, ]))
 seconds <- system.time(values <- apply(x, 1, one))[["elapsed"]]
 sink(); cat(seconds, values)
 """
@@ -66,44 +66,50 @@ R_CASES = {
 
 
 def fit_batch(kernel, atoms, known=None, method=mx.MLE()):  # noqa: B008
-    """The data, and the timing of their fits with the default search."""
+    """The peers' data, and the timings of `replicate`, which include drawing the data."""
     mixture = mx.Mixture(kernel, mx.MixingMeasure(WEIGHTS, atoms))
-    x = mx.replicate(lambda key: mixture.sample(key, SIZE, known), jax.random.key(0), COUNT)
-    keys = jax.random.split(jax.random.key(1), COUNT)
-    fits = jax.jit(
-        jax.vmap(lambda x, key: mx.fit(x, kernel, 3, key=key, known=known, method=method))
-    )
-    return np.asarray(x[:PEER_COUNT]), clock(lambda: fits(x, keys), 3)
+
+    def draw(key):
+        return mixture.sample(key, SIZE, known)
+
+    def timing(starts):
+        def fit(key):
+            options = {"known": known, "method": method, "starts": starts}
+            found = mx.fit(draw(key), kernel, 3, key=jax.random.fold_in(key, 1), **options)
+            return found.objective, found.measure
+
+        return clock(lambda: mx.replicate(fit, KEY, COUNT), 1)
+
+    x = np.asarray(mx.replicate(draw, KEY, PEER_COUNT))
+    return x, {"default search": timing(None), "starts=1": timing(1)}
 
 
-def row(work, peer, ours, peer_seconds, objectives, peer_objectives) -> Row:
+def compare(work, peer, timings, peer_seconds, peer_objectives, score=lambda result: result[0]):
     """Objectives are compared where the peer did not fail."""
     finished = np.isfinite(peer_objectives)
-    return Row(
-        work=f"Batch of {work}, k = 3, n = {SIZE}",
-        peer=peer,
-        seconds=ours.warm / COUNT,
-        peer_seconds=peer_seconds / PEER_COUNT,
-        compile_seconds=ours.compile,
-        objective=float(np.mean(objectives[:PEER_COUNT][finished])),
-        peer_objective=float(np.mean(np.asarray(peer_objectives)[finished])),
-        target=10,
-    )
+    for search, ours in timings.items():
+        yield Row(
+            work=f"{work}, {search}",
+            peer=peer,
+            seconds=ours.warm / COUNT,
+            peer_seconds=peer_seconds / PEER_COUNT,
+            compile_seconds=ours.compile,
+            objective=float(np.mean(score(ours.result)[:PEER_COUNT][finished])),
+            peer_objective=float(np.mean(np.asarray(peer_objectives)[finished])),
+            target=10,
+        )
 
 
-def r_rows(name: str) -> list[Row]:
+def r_rows(name: str):
     kernel, atoms, peers = R_CASES[name]
     x, ours = fit_batch(kernel, atoms, {"covariates": COVARIATES} if "regression" in name else None)
-    rows = []
     for package, call in peers.items():
         script = R_LOOP.format(package=package, call=call)
         seconds, *values = run_r(script, data=x, covariates=COVARIATES)
-        losses = -np.array(values) / SIZE
-        rows.append(row(f"{name} fits", package, ours, seconds, ours.result.objective, losses))
-    return rows
+        yield from compare(name, package, ours, seconds, -np.array(values) / SIZE)
 
 
-def latent_class_row() -> Row:
+def latent_class_rows():
     atoms = np.random.default_rng(0).choice([0.2, 0.8], (3, 10))
     x, ours = fit_batch(kernels.Bernoulli(), atoms)
 
@@ -114,9 +120,7 @@ def latent_class_row() -> Row:
     with warnings.catch_warnings(action="ignore"):
         peer = clock(lambda: [one(answers) for answers in x], 1)
     losses = [-model.score(answers) for model, answers in zip(peer.result, x, strict=True)]
-    return row(
-        "latent class fits, 10 items", "StepMix", ours, peer.warm, ours.result.objective, losses
-    )
+    return compare("10 binary items", "StepMix", ours, peer.warm, losses)
 
 
 def ks_distance(weights, means, ordered) -> float:
@@ -125,9 +129,9 @@ def ks_distance(weights, means, ordered) -> float:
     return max((steps[1:] - cdf).max(), (cdf - steps[:-1]).max())
 
 
-def ks_row() -> Row:
+def ks_rows():
     x, ours = fit_batch(kernels.NormalLocation(), [-3.0, 0.0, 3.0], method=mx.KS())
-    x, G = np.sort(x), jax.device_get(ours.result.measure)
+    x = np.sort(x)
 
     def one(ordered):
         """Nelder and Mead's method, once, from the data's quantiles."""
@@ -138,15 +142,16 @@ def ks_row() -> Row:
         start = np.append([0.1, 0.1], np.quantile(ordered, [1 / 6, 1 / 2, 5 / 6]))
         return optimize.minimize(loss, start, method="Nelder-Mead").fun
 
+    def score(result):
+        G = jax.device_get(result[1])
+        return np.array([ks_distance(G.weights[i], G.atoms[i], x[i]) for i in range(PEER_COUNT)])
+
     peer = clock(lambda: [one(ordered) for ordered in x], 1)
-    distances = np.array([ks_distance(G.weights[i], G.atoms[i], x[i]) for i in range(PEER_COUNT)])
-    return row(
-        "KS fits of locations", "SciPy's Nelder-Mead", ours, peer.warm, distances, peer.result
-    )
+    return compare("KS of locations", "SciPy", ours, peer.warm, peer.result, score)
 
 
 def rows():
     for name in R_CASES:
         yield from r_rows(name)
-    yield latent_class_row()
-    yield ks_row()
+    yield from latent_class_rows()
+    yield from ks_rows()

@@ -98,9 +98,9 @@ def diagonal(matrix: Array) -> Array:
     return matrix.reshape(*matrix.shape[:-2], -1)[..., :: matrix.shape[-1] + 1]
 
 
-def total(array: Array) -> Array:
+def total(array: Array, short: int = 8) -> Array:
     """The sum over a leading axis. A short one is unrolled, which fuses with its neighbours."""
-    return functools.reduce(jnp.add, array) if len(array) <= 8 else array.sum(0)
+    return functools.reduce(jnp.add, array) if len(array) <= short else array.sum(0)
 
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:

@@ -11,7 +11,7 @@ from mixot._arrays import matmul
 RowFunction = Callable[[Float[Array, " q"]], Float[Array, " n"]]
 
 # Up to this many coordinates, forward mode fuses into fewer passes over the rows than reverse.
-FEW = 3
+_FEW = 3
 
 
 def row_slopes(function: RowFunction, point: Array) -> tuple[Array, Float[Array, "q n"]]:
@@ -40,7 +40,7 @@ def summed_second_order(
     function: RowFunction, point: Array, weights: Array
 ) -> tuple[Array, Array, Array]:
     """`second_order` of the weighted sum of the values."""
-    if len(point) > FEW:
+    if len(point) > _FEW:
         return second_order(lambda point: matmul(function(point), weights), point)
     terms = *row_slopes(function, point), row_bends(function, point)
     value, slope, bend = (matmul(term, weights) for term in terms)

@@ -78,9 +78,12 @@ class Rows(eqx.Module):
         weights = self.weights[:, None] * self.known[OBSERVED]
         return weights / weights.sum(0)
 
-    def width(self, k: int) -> int:
-        """About how many numbers k atoms need for each row. Known values make it a matrix each."""
-        return k * (self.columns ** (2 if self.known else 1) + self.covariates)
+    def width(self, k: int, independent: bool = False) -> int:
+        """About how many numbers k atoms need for each row.
+
+        Known values make it a matrix each, unless the columns are `independent`.
+        """
+        return k * (self.columns ** (2 if self.known and not independent else 1) + self.covariates)
 
     def normalised(self) -> "Rows":
         """The rows with frequencies turned into shares."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mixot._arrays import diagonal, frozen, matmul, replaced, safe_divide
 from mixot._linalg import solve_definite
-from mixot.data import COVARIATES, Known, Rows
+from mixot.data import COVARIATES, LOWER, UPPER, Known, Rows
 from mixot.domains import Atom, Between, NonNegative, Positive, Real, Record
 from mixot.kernels._base import Kernel, Scalar, Shape, Symmetry
 from mixot.kernels._gaussian import GaussianKernel
@@ -110,17 +110,23 @@ class Regression(Kernel):
     def _design(self, known: Known) -> Array:
         return known[COVARIATES] if self.origin is None else known[COVARIATES] - self.origin
 
-    def _predictor(self, atom: Atom, known: Known) -> Array:
-        linear = (self._design(known) * atom["slopes"]).sum(-1)
-        return linear + atom.get("intercept", 0) + known.get("offset", 0)
+    def _predictor(self, atoms: Atom, known: Known) -> Array:
+        """For one atom and one row, or with an axis for each."""
+        linear = matmul(atoms["slopes"], self._design(known).T)
+        intercept = atoms.get("intercept", 0)
+        if self.intercept and linear.ndim == 2:
+            intercept = intercept[:, None]
+        return linear + intercept + known.get("offset", 0)
 
     def _own(self, known: Known) -> Known:
         return {name: known[name] for name in self.family.known_names if name in known}
 
     def component(self, atom: Atom, known: Known) -> tuple[Atom, Known]:
         """The family's atom and known values for a row."""
-        centre = _LINKS[self.link][1](self._predictor(atom, known))
-        return self.family.join_centre(centre, self._rest(atom)), self._own(known)
+        return self._at(self._predictor(atom, known), atom), self._own(known)
+
+    def _at(self, predictor: Scalar, atom: Atom) -> Atom:
+        return self.family.join_centre(_LINKS[self.link][1](predictor), self._rest(atom))
 
     def validate(self) -> Any:
         return self.family.validate()
@@ -142,6 +148,16 @@ class Regression(Kernel):
 
     def smooth_log_density(self, x: Array, atom: Atom, known: Known) -> Scalar:
         return self.family.smooth_log_density(x, *self.component(atom, known))
+
+    def log_densities(self, atoms: Atom, x: Array, known: Known) -> Float[Array, "k n"]:
+        """The predictors as one product, whose derivatives are products too."""
+        ends = {name: known[name] for name in (LOWER, UPPER) if name in known}
+
+        def of_row(x: Array, predictor: Scalar, atom: Atom, known: Known) -> Scalar:
+            return self.family.log_likelihood(x, self._at(predictor, atom), known)
+
+        over_both = jax.vmap(jax.vmap(of_row, (0, 0, None, 0)), (None, 0, 0, None))
+        return over_both(x, self._predictor(atoms, known), atoms, self._own(known) | ends)
 
     def line(self, atom: Atom, known: Known) -> Line:
         return self.family.line(*self.component(atom, known))
@@ -266,7 +282,7 @@ class Regression(Kernel):
 
     def em_statistics(self, atoms: Atom, rows: Rows, weights: Float[Array, "k n"]) -> PyTree:
         columns = self._columns(rows)
-        residuals = rows.x - jax.vmap(self._predictor, (0, None))(atoms, rows.known)
+        residuals = rows.x - self._predictor(atoms, rows.known)
         pulls = weights * residuals
         gram = matmul(weights[:, None] * columns, columns.T)
         return gram, matmul(pulls, columns.T), (pulls * residuals).sum(1)

@@ -161,7 +161,7 @@ class Method(eqx.Module):
 
     def width(self, kernel: Kernel, rows: Rows, k: int) -> int:
         """About how many numbers the loss holds for each row."""
-        return rows.width(k)
+        return rows.width(k, kernel.masks_freely)
 
     def total_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
         return self.over_rows(

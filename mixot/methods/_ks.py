@@ -11,7 +11,7 @@ from mixot.kernels import Kernel
 from mixot.methods._histograms import cdf_obstacle, sorted_column
 from mixot.methods._matching import Expected, Matching, Scalar
 
-_COARSE_POINTS = 256
+_COARSE_POINTS = 128
 
 
 class KS(Matching):

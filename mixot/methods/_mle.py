@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from mixot._arrays import diagonal, matmul, replaced
 from mixot._density import mix
-from mixot._taylor import FEW, row_bends, row_slopes, second_order
+from mixot._taylor import row_bends, row_slopes, second_order
 from mixot.data import Known, Rows
 from mixot.domains import Domain
 from mixot.kernels import Kernel
@@ -22,6 +22,9 @@ from mixot.methods._base import (
 )
 from mixot.methods._frame import Frame
 from mixot.penalties import Penalty, as_penalties
+
+# Up to this many coordinates, forward mode twice fuses into fewer passes than reverse mode.
+_FEW = 6
 
 
 class MLE(Method):
@@ -103,7 +106,7 @@ class MLE(Method):
 
             def bend(own: Array, ratio: Array, slope: Array, score: Array) -> Float[Array, "q q"]:
                 """The mean of ∇²f / p_G, where ∇²f = f (∇log f ∇log fᵀ + ∇²log f)."""
-                if q <= FEW:
+                if q <= _FEW:
                     terms = slope[:, None] * score + ratio * row_bends(logs, own)
                     # Far from a narrow atom the bend overflows, where the density is long gone.
                     terms = jnp.where(ratio > 0, terms, 0)

@@ -34,7 +34,7 @@ class Search(NamedTuple):
 
 def search(
     problem: Problem,
-    descend: Callable[[Parameters, Float[Array, ""]], Descent],
+    descend: Callable[[Parameters, Float[Array, ""], Descent | None], Descent],
     key: PRNGKeyArray | None,
     first: Parameters | None,
     count: int | None,
@@ -43,12 +43,13 @@ def search(
 
     The first is `first` or a k-means++ partition. Later ones take turns: an atom of the best
     optimum moves to a badly fitted ball of rows, or splits another, or all start afresh.
+    `descend` is told the loss to beat, and the best descent so far.
     """
     k, dtype = problem.space.k, problem.rows.x.dtype
     zero, worst = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, dtype)
     if key is None:
         assert first is not None
-        descent = descend(first, worst)
+        descent = descend(first, worst, None)
         return Search(descent, find_flaws(problem, descent.best.parameters), zero + 1, zero, zero)
     # A Kronecker sequence spreads the starts, and costs one call of the generator for all.
     offset, stride = jax.random.uniform(key, (2, starts.Draws.size(k)), jnp.float32).astype(dtype)
@@ -76,10 +77,10 @@ def search(
 
     def attempt(state: Search) -> Search:
         held, held_flaw = state.best.best.value, state.flaws.max()
-        descent = descend(propose(state), jnp.where(held_flaw > 0, worst, held))
+        gap = _agreement(problem, jnp.where(jnp.isfinite(held), held, 0))
+        descent = descend(propose(state), jnp.where(held_flaw > 0, worst, held - gap), state.best)
         flaws = find_flaws(problem, descent.best.parameters)
         value, flaw = descent.best.value, flaws.max()
-        gap = _agreement(problem, value)
         same = abs(value - held) <= gap
         better = jnp.where(
             flaw == held_flaw, (value < held) & ~same, flaw < held_flaw
@@ -96,7 +97,7 @@ def search(
         return (state.tried == 0) | (state.barren < _patience(problem, state))
 
     parameters = jax.ShapeDtypeStruct(problem.space.lower.shape, dtype)
-    descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters, worst))
+    descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters, worst, None))
     descent = descent._replace(best=descent.best._replace(value=worst))
     start = Search(descent, jnp.zeros(k, jnp.int32), zero, zero, zero)
     return attempt(start) if count == 1 else jax.lax.while_loop(unfinished, attempt, start)

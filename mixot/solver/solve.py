@@ -94,7 +94,9 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
     ladder = softness_ladder(problem)
     searched = soften(searched, ladder[0]) if len(ladder) else searched
 
-    def from_start(start: Parameters, bar: Array) -> Descent:
+    def from_start(start: Parameters, bar: Array, best: Descent | None) -> Descent:
+        if method.is_supremum:
+            return _guided(searched, plan, start, rough._replace(bar=bar), best)
         return _from_start(searched, plan, start, rough._replace(bar=bar))
 
     first = plan.init
@@ -171,19 +173,32 @@ def stepper_for(problem: Problem, plan: Plan, guide: Point | None = None) -> Ste
     return Newton(problem, guide)
 
 
+def _guided(
+    problem: Problem, plan: Plan, start: Parameters, limits: Limits, best: Descent | None
+) -> Descent:
+    """The descent of a supremum. Its smooth guide opens, and chooses among its many optima."""
+    assert isinstance(problem.method, Matching)
+    guide = stepper_for(replaced(problem, method=problem.method.smoothed()), plan)
+    rough = Limits(jnp.maximum(limits.tolerance, _GUIDE_TOLERANCE), limits.max_steps // 2)
+    opening = descend(guide, start, rough)
+    rest = limits._replace(max_steps=limits.max_steps - opening.steps)
+
+    def onwards() -> Descent:
+        descent = descend_supremum(problem, opening.best.parameters, rest)
+        steps = descent.steps + opening.steps
+        return descent._replace(steps=steps, stepper_state=opening.best.value)
+
+    if best is None:
+        return onwards()
+    # The same optimum of the guide would lead to the same end.
+    change = abs(opening.best.value - best.stepper_state)
+    again = (change < 1e-3 * best.stepper_state) & jnp.isfinite(limits.bar)
+    return jax.lax.cond(again, lambda: best, onwards)
+
+
 @eqx.filter_jit
 def _from_start(problem: Problem, plan: Plan, start: Parameters, limits: Limits) -> Descent:
-    """A descent that opens with EM, which finds the scales faster than Newton's method does.
-
-    A supremum opens with its smooth guide, which also chooses among its many optima.
-    """
-    if isinstance(method := problem.method, Matching) and method.is_supremum:
-        guide = stepper_for(replaced(problem, method=method.smoothed()), plan)
-        rough = Limits(jnp.maximum(limits.tolerance, _GUIDE_TOLERANCE), limits.max_steps // 2)
-        opening = descend(guide, start, rough)
-        rest = limits._replace(max_steps=limits.max_steps - opening.steps)
-        descent = descend_supremum(problem, opening.best.parameters, rest)
-        return descent._replace(steps=descent.steps + opening.steps)
+    """A descent that opens with EM, which finds the scales faster than Newton's method does."""
     stepper = stepper_for(problem, plan)
     if not (isinstance(stepper, Newton) and problem.has_em):
         return descend(stepper, start, limits)

@@ -59,7 +59,7 @@ def positions(problem: Problem, whiten: Bool[Array, ""] | None = None) -> Positi
 
 def _distances(points: Positions, index: Array) -> Float[Array, "m n"]:
     """Squared distances from some rows to all."""
-    return total((points[:, index, None] - points[:, None]) ** 2)
+    return total((points[:, index, None] - points[:, None]) ** 2, short=32)
 
 
 def seeded(
