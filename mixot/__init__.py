@@ -1,8 +1,10 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
 from mixot import background, domains, kernels, penalties, rkhs, transport
+from mixot._bootstrap import bootstrap
 from mixot._fit import fit
 from mixot._replicate import replicate
+from mixot._resamples import Bootstrap
 from mixot._stream import Stream
 from mixot._unconstrained import Unconstrained
 from mixot.data import Intervals
@@ -17,6 +19,7 @@ __all__ = [
     "KS",
     "MLE",
     "MMD",
+    "Bootstrap",
     "ConvergenceWarning",
     "Fit",
     "Hellinger",
@@ -31,6 +34,7 @@ __all__ = [
     "Stream",
     "Unconstrained",
     "background",
+    "bootstrap",
     "domains",
     "fit",
     "kernels",

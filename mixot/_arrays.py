@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -122,6 +123,13 @@ def frozen(tree: T) -> T:
 def with_derivatives_of(value: Array, smooth: Array) -> Array:
     """`value`, differentiated as if it were `smooth`."""
     return frozen(value) + (smooth - frozen(smooth))
+
+
+def push(function: Callable[[T], Any], point: T, tangent: T) -> Any:
+    """The derivative of `function(point)` along a tangent with None for its zeros."""
+    moving = jax.tree.map(lambda t: t is not None, tangent, is_leaf=lambda t: t is None)
+    moved, held = eqx.partition(point, moving, is_leaf=lambda t: t is None)
+    return jax.jvp(lambda part: function(eqx.combine(part, held)), (moved,), (tangent,))[1]
 
 
 def principal(x: Array, period: float | None) -> Array:

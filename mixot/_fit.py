@@ -2,21 +2,22 @@
 
 import numbers
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import numpy as np
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mixot._arrays import as_numbers, is_concrete
+from mixot._arrays import as_numbers, is_concrete, replaced
 from mixot._intake import compact, read_rows, read_truncation
 from mixot._joint import WithBackground
 from mixot._programs import bounded_jit
-from mixot._setup import Request, prepare, report
+from mixot._report import report
+from mixot._setup import Request, prepare
 from mixot._stream import Stream, fit_stream, survey
 from mixot.background import Background
-from mixot.data import Intervals
+from mixot.data import Intervals, Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, conform
 from mixot.methods import MLE, Method
@@ -25,6 +26,10 @@ from mixot.solver.descent import Limits
 from mixot.solver.options import read_constraints
 from mixot.solver.solve import solve
 from mixot.status import ConvergenceWarning, Status, require
+from mixot.uncertainty.source import Source
+
+# An atom of `init` this light is revived.
+_EMPTY = 1e-7
 
 
 def fit(
@@ -35,6 +40,7 @@ def fit(
     key: PRNGKeyArray | None = None,
     method: Method = MLE(),  # noqa: B008
     weights: ArrayLike | None = None,
+    weighting: Literal["frequency", "sampling"] = "frequency",
     known: Any = None,
     truncation: tuple[Any, Any] | None = None,
     background: Background | None = None,
@@ -48,6 +54,7 @@ def fit(
     init: MixingMeasure | None = None,
     max_steps: int | None = None,
     tolerance: float | None = None,
+    damping: ArrayLike | None = None,
 ) -> Fit:
     """Estimate a mixing measure with at most k atoms.
 
@@ -61,6 +68,7 @@ def fit(
         key: Seeds the starts. Not needed if `init` is the only one.
         method: The loss to minimise, such as `MLE()`, `MMD()` or `KS()`.
         weights: The frequency of each row.
+        weighting: `"sampling"` if the weights are inverse chances of being sampled, in any scale.
         known: Known values by row, such as `{"scale": errors}` or `{"covariates": z}`.
         truncation: `(lower, upper)`, if only rows between these ends, both included, were seen.
         background: A component of fixed density, whose weight is fitted outside the measure.
@@ -75,6 +83,7 @@ def fit(
         init: A measure to start from. Alone it is the only start, and its order is kept.
         max_steps: The most steps from one start.
         tolerance: The stationarity that counts as converged. The default follows the dtype.
+        damping: Makes derivatives finite at any result, and shrinks them a little. Try 0.01.
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be an instance such as kernels.Normal(), not {kernel!r}.")
@@ -84,6 +93,10 @@ def fit(
         raise TypeError(f"optimizer must be one such as optax.adam(0.05), not {optimizer!r}.")
     if background is not None and not isinstance(background, Background):
         raise TypeError(f"background must be one such as background.Uniform(), not {background!r}.")
+    if weighting not in ("frequency", "sampling"):
+        raise ValueError(f'weighting must be "frequency" or "sampling", not {weighting!r}.')
+    if weighting == "sampling" and isinstance(x, Stream):
+        raise NotImplementedError("A stream's weights are frequencies.")
     k = _positive_integer(k, "k")
     if starts is not None:
         starts = _positive_integer(starts, "starts")
@@ -99,7 +112,10 @@ def fit(
         stream, (x, weights, known) = survey(x, kernel, weights, known, window, background)
     rows, readable = read_rows(x, kernel, weights, known, window, background, method.is_likelihood)
     kernel = model = kernel.sized_for_rows(rows.x, rows.known)
-    rows, shape = compact(rows, kernel), rows.x.shape[1:]
+    if weighting == "sampling":
+        scale = (rows.weights > 0).sum(dtype=rows.weights.dtype) / rows.weights.sum()
+        rows = Rows(rows.x, rows.weights * scale, rows.known)
+    given, rows, shape = rows, compact(rows, kernel), rows.x.shape[1:]
     if background is not None:
         background = background.beside(kernel, shape).calibrated(rows)
         model, sound = WithBackground(kernel, background), sound & background.validate()
@@ -108,19 +124,28 @@ def fit(
     constraints, feasible = read_constraints(
         domain, k, fixed, bounds, min_weight, live, shared, background is not None
     )
-    limits, bounded = _read_limits(tolerance, max_steps, rows.x.dtype, method, optimizer)
+    limits, bounded = read_limits(tolerance, max_steps, rows.x.dtype, method, optimizer)
     sound &= ordered & feasible & bounded & method.validate(model, rows, k)
+    empty = None
     if init is not None:
         init, inside = conform(init, domain, "init")
         if init.weights.shape != (k,):
             raise ValueError(f"init has weights of shape {init.weights.shape}, but k is {k}.")
         sound &= inside
+        empty = (np.asarray(init.weights) if is_concrete(init) else init.weights) < _EMPTY
+        empty = None if is_concrete(empty) and not empty.any() else empty
+    if damping is not None:
+        damping = as_numbers(damping, "damping").reshape(())
+        sound &= require((damping > 0) & (damping < np.inf), "damping must be positive and finite.")
 
     valid = tuple(None if flag is True else flag for flag in (readable, sound))
-    request = Request(
-        rows, kernel, background, method, constraints, key, init, limits, optimizer, starts, valid
-    )
-    result = _fit(request) if stream is None else fit_stream(request, stream)
+    parts = rows, kernel, background, method, constraints
+    request = Request(*parts, key, init, limits, optimizer, starts, valid, empty, damping)
+    if stream is None:
+        source = Source.of(request, given, None if weights is None else weighting)
+        result = replaced(fit_request(request), source=source)
+    else:
+        result = fit_stream(request, stream)
     if is_concrete(result.status) and (status := Status(int(result.status))) > Status.SPURIOUS:
         warnings.warn(f"The fit {status.message}.", ConvergenceWarning, stacklevel=2)
     return result
@@ -135,7 +160,7 @@ def _positive_integer(value: Any, name: str) -> int:
     return int(value)
 
 
-def _read_limits(
+def read_limits(
     tolerance: Any, max_steps: Any, dtype: Any, method: Method, optimizer: Any
 ) -> tuple[Limits, Any]:
     if tolerance is None:
@@ -149,6 +174,6 @@ def _read_limits(
 
 
 @bounded_jit
-def _fit(request: Request) -> Fit:
+def fit_request(request: Request) -> Fit:
     setup = prepare(request)
     return report(setup, solve(setup.problem, setup.plan))

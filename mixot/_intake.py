@@ -148,8 +148,16 @@ def compact(rows: Rows, kernel: Kernel) -> Rows:
         table = np.ascontiguousarray(cells).view(kind).ravel()
         _, first, inverse = np.unique(table, return_index=True, return_inverse=True)
         index, weights = index[first], np.bincount(inverse, weights).astype(weights.dtype)
-    padding = (0, padded_length(len(index)) - len(index))
-    return rows.take(np.pad(index, padding, "edge"), np.pad(weights, padding))  # pyright: ignore
+    return padded(rows.take(index, weights))  # pyright: ignore[reportArgumentType]
+
+
+def padded(rows: Rows) -> Rows:
+    """Concrete rows, followed by weightless ones up to one of a few lengths."""
+    if not is_concrete(rows):
+        return rows
+    padding = (0, padded_length(rows.size) - rows.size)
+    index = np.pad(np.arange(rows.size), padding, "edge")
+    return rows.take(index, np.pad(rows.weights, padding))  # pyright: ignore[reportArgumentType]
 
 
 def padded_length(count: int) -> int:

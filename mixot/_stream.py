@@ -16,7 +16,8 @@ import numpy as np
 from mixot._arrays import cast, is_concrete, replaced
 from mixot._intake import compact, read_rows
 from mixot._programs import bounded_jit
-from mixot._setup import Request, Setup, data_terms, prepare, report
+from mixot._report import data_terms, report
+from mixot._setup import Request, Setup, prepare
 from mixot.background import Background
 from mixot.data import LOWER, OBSERVED, UPPER, Intervals, Rows
 from mixot.kernels import Kernel

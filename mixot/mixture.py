@@ -17,12 +17,12 @@ from mixot._arrays import (
     is_concrete,
     matmul,
     replaced,
-    weighted_quantile_rows,
     with_derivatives_of,
 )
 from mixot._density import mix
 from mixot._joint import WithBackground, join
 from mixot._known import point_within, read_known
+from mixot._sampling import Law, sample
 from mixot.background import Background
 from mixot.data import LOWER, OBSERVED, UPPER, Intervals, Known, Rows
 from mixot.kernels import Kernel
@@ -137,7 +137,7 @@ class Mixture(eqx.Module):
         return self.joint()._over_rows(_quantile, levels, known)
 
     def sample(self, key: PRNGKeyArray, n: int, known: Any = None) -> Array:
-        """n independent rows, as floats. Derivatives pass through the atoms, not the weights."""
+        """n independent rows, as floats. Their derivatives average to those of expectations."""
         if operator.index(n) < 0:
             raise ValueError(f"n must not be negative, but it is {n}.")
         return _sample(self.joint(), key, operator.index(n), self._read_known(known, (n,)))
@@ -227,9 +227,7 @@ def _sample(mixture: Mixture, key: PRNGKeyArray, n: int, known: Known) -> Array:
     mixture, known = cast((mixture, known), dtype)
 
     def for_one(key: PRNGKeyArray, kernel: Kernel, measure: MixingMeasure) -> Array:
-        choose, draw = jax.random.split(key)
-        labels = weighted_quantile_rows(measure.weights, jax.random.uniform(choose, (n,), dtype))
-        return kernel.sample(draw, measure.atoms, labels, known)
+        return sample(Law(kernel, measure, known), key, n)
 
     batch = mixture.measure.batch_shape
     for _ in batch:

@@ -4,12 +4,16 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mixot._arrays import is_concrete, members
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
 from mixot.status import Status
+from mixot.uncertainty import calls
+from mixot.uncertainty.entries import Entries, Estimates
+from mixot.uncertainty.source import Source
+from mixot.uncertainty.summary import Summary, summarise
 
 
 class Fit(eqx.Module):
@@ -25,6 +29,7 @@ class Fit(eqx.Module):
         stationarity: The scaled length of the projected gradient, which `tolerance` bounds.
         steps: The steps from the winning start.
         starts: The starts that were tried.
+        source: The rows and the model, from which the uncertainty is computed when asked for.
     """
 
     mixture: Mixture
@@ -36,6 +41,7 @@ class Fit(eqx.Module):
     stationarity: Float[Array, "*batch"]
     steps: Int[Array, "*batch"]
     starts: Int[Array, "*batch"]
+    source: Source | None = eqx.field(default=None, kw_only=True)
 
     @property
     def measure(self) -> MixingMeasure:
@@ -62,6 +68,33 @@ class Fit(eqx.Module):
         if self.status.ndim:
             raise ValueError("A batch of fits has many messages. Pick one: fit[i].message.")
         return Status(int(self.status)).message
+
+    @property
+    def standard_errors(self) -> Estimates:
+        """From the sandwich `covariance`: zero for fixed values, and NaN where there is none."""
+        return calls.errors_and_covariance(self)[0]
+
+    @property
+    def covariance(self) -> Float[Array, "*batch m m"]:
+        """The sandwich covariance of the numbers in `parameter_names`."""
+        return calls.errors_and_covariance(self)[1]
+
+    @property
+    def parameter_names(self) -> list[tuple[str, int | None]]:
+        """Each number's name and atom. A shared one has None for its atom."""
+        return Entries(calls.source_of(self).constraints).rows
+
+    def intervals(self, level: ArrayLike = 0.95) -> tuple[Estimates, Estimates]:
+        """The ends of normal intervals within each domain, and NaN where they would not hold."""
+        return calls.intervals(self, level)[1:]
+
+    def influence(self) -> Estimates:
+        """The derivative in each row's weight. Leaving a row out takes about that much away."""
+        return calls.influences(self)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """A table of the estimates, their standard errors and their intervals."""
+        return summarise(self, level)
 
     def __getitem__(self, index: Any) -> "Fit":
         """Members of a batch, as `vmap` or `replicate` returns it."""

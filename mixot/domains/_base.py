@@ -133,6 +133,11 @@ class Real(Domain):
         """The sets of coordinates that sum to one."""
         return []
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        """The least and the greatest value of every coordinate, or of each."""
+        return -np.inf, np.inf
+
     def contains(self, value: Any) -> Any:
         """Which entries are valid, for NumPy or JAX arrays with any leading axes."""
         return abs(value) < np.inf
@@ -160,7 +165,7 @@ class Real(Domain):
 
     def limits(self, resolution: Array) -> tuple[Any, Any]:
         """Bounds on the coordinates, given the least standard deviation of each column."""
-        return -np.inf, np.inf
+        return self.ends
 
     def relative_floor(
         self, coordinates: Coordinates, location: Coordinates, zero: Array

@@ -60,6 +60,10 @@ class FullCovariance(Covariance):
         identity = jnp.eye(self.dimension, dtype=coordinates.dtype)
         return jnp.tril(self._symmetric(coordinates), -1) + identity
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return np.where(self.is_scale, 0, -np.inf), np.inf
+
     def contains(self, value: Any) -> Any:
         xp = value.__array_namespace__()
         deviation = xp.sqrt(abs(xp.diagonal(value, axis1=-2, axis2=-1)))

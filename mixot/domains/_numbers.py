@@ -29,11 +29,12 @@ class Between(Real):
     def requirement(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return f"between {self.lower:g} and {self.upper:g}"
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        return self.lower, self.upper
+
     def contains(self, value: Any) -> Any:
         return (value >= self.lower) & (value <= self.upper)
-
-    def limits(self, resolution: Array) -> tuple[Any, Any]:
-        return self.lower, self.upper
 
     def release(self, coordinates: Coordinates) -> Coordinates:
         share, least = (coordinates - self.lower) / (self.upper - self.lower), eps(coordinates)
@@ -50,7 +51,8 @@ class UnitInterval(Between):
 
 
 class _HalfLine(Real):
-    def limits(self, resolution: Array) -> tuple[Any, Any]:
+    @property
+    def ends(self) -> tuple[Any, Any]:
         return 0.0, np.inf
 
     def release(self, coordinates: Coordinates) -> Coordinates:

@@ -87,6 +87,10 @@ class Kernel(eqx.Module):
         return self.overrides("tails", "log_tails") or self.integrable
 
     @property
+    def has_conditionals(self) -> bool:
+        return self.overrides("conditionals") or (self.has_cdf and self.has_density)
+
+    @property
     def has_quadrature(self) -> bool:
         counts = self.discrete and self.columns == 1 and self.overrides("mean_and_variance")
         return self.integrable or counts
@@ -298,6 +302,13 @@ class Kernel(eqx.Module):
             jnp.where(infinite, jnp.where(right, whole, nothing), below),
             jnp.where(infinite, jnp.where(right, nothing, whole), above),
         )
+
+    def conditionals(self, x: Array, atom: Atom, known: Known) -> tuple[Array, Array, Array]:
+        """Each cell's log density and `tails`, given those before. The last density is unused."""
+        if x.size > 1:
+            self.lacks("conditional cdfs, which derivatives of draws in the weights need")
+        below, above = self.tails(x, atom, known)
+        return jnp.zeros(1, x.dtype), below.reshape(1), above.reshape(1)
 
     def before(self, x: Array) -> Array | None:
         """A point whose cdf is P(X < x), or None if that is always x itself."""

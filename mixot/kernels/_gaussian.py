@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import log_ndtr, ndtr
 from jaxtyping import Array, PRNGKeyArray
 
@@ -67,6 +68,15 @@ class GaussianKernel(Kernel):
     def log_tails(self, x: Array, atom: Atom, known: Known) -> tuple[Scalar, Scalar]:
         z = self._standard_score(x, atom, known)
         return log_ndtr(z), log_ndtr(-z)
+
+    def conditionals(self, x: Array, atom: Atom, known: Known) -> tuple[Array, Array, Array]:
+        mean, variance = self.mean_and_variance(atom, known)
+        if variance.ndim == 2:
+            factor = jnp.linalg.cholesky(variance)
+            z, deviation = solve_triangular(factor, x - mean, lower=True), jnp.diag(factor)
+        else:
+            z, deviation = ((x - mean) * jax.lax.rsqrt(variance)).ravel(), jnp.sqrt(variance)
+        return -0.5 * saturate(z) ** 2 - jnp.log(deviation), ndtr(z), ndtr(-z)
 
     def line(self, atom: Atom, known: Known) -> Line:
         mean, variance = (a.reshape(()) for a in self.mean_and_variance(atom, known))

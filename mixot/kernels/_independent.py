@@ -142,6 +142,13 @@ class Independent(Kernel):
         terms = self._each(lambda f, x, s, a: f.log_density(x, a, s), x, known, atoms=(atom,))
         return self._add(terms, known)
 
+    def conditionals(self, x: Array, atom: Atom, known: Known) -> tuple[Array, Array, Array]:
+        def of_column(kernel: Kernel, x: Array, known: Known, atom: Atom) -> Array:
+            return jnp.stack([kernel.log_density(x, atom, known), *kernel.tails(x, atom, known)])
+
+        logs, below, above = jnp.stack(self._each(of_column, x, known, atoms=(atom,)), 1)
+        return logs, below, above
+
     def smooth_log_density(self, x: Array, atom: Atom, known: Known) -> Scalar:
         terms = self._each(
             lambda f, x, s, a: f.smooth_log_density(x, a, s), x, known, atoms=(atom,)

@@ -129,9 +129,7 @@ class MultivariateNormal(GaussianKernel):
             return over_atoms(atoms["mean"], atoms["covariance"], rows.x, rows.known, weights)
         if rows.known:
             return jax.vmap(self._conditional_moments, (0, None, 0))(atoms, rows, weights)
-        root = jnp.sqrt(weights)[:, None]
-        scaled = _centred(rows.x, atoms["mean"]) * root
-        return matmul(scaled, root.mT)[..., 0], matmul(scaled, scaled.mT)
+        return _two_moments(_centred(rows.x, atoms["mean"]), weights[:, None])
 
     def _conditional_moments(self, atom: Atom, rows: Rows, weights: Array) -> tuple[Array, Array]:
         """Weighted sums of the moments of the noiseless, centred rows, given what was seen."""
@@ -180,3 +178,19 @@ class MultivariateNormal(GaussianKernel):
 def _centred(x: Float[Array, "n d"], means: Float[Array, "k d"]) -> Float[Array, "k d n"]:
     """Rows minus each mean, before any product, so that far clusters keep their digits."""
     return x.T - means[..., None]
+
+
+@jax.custom_jvp
+def _two_moments(centred: Float[Array, "k d n"], weights: Array) -> tuple[Array, Array]:
+    """With roots of the weights one array serves as both factors, but has no derivative at 0."""
+    root = jnp.sqrt(weights)
+    scaled = centred * root
+    return matmul(scaled, root.mT)[..., 0], matmul(scaled, scaled.mT)
+
+
+@_two_moments.defjvp
+def _two_moments_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    (centred, weights), (moves, changes) = primals, tangents
+    shifted, gained = moves * weights, centred * changes
+    half = matmul(shifted + gained / 2, centred.mT)
+    return _two_moments(*primals), ((shifted + gained).sum(2), half + half.mT)

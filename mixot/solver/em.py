@@ -10,8 +10,18 @@ from mixot._arrays import eps, matmul, safe_divide
 from mixot._linalg import solve_definite
 from mixot.solver.descent import Point, Stepper
 from mixot.solver.layout import Parameters
+from mixot.solver.problem import Problem
 
 _MEMORY = 10
+
+
+def information(problem: Problem, parameters: Parameters, ease: Array | float = 1) -> Parameters:
+    """The diagonal of the complete data's information, with each weight's divided by `ease`."""
+    measure = problem.space.layout.measure(parameters)
+    weights = measure.weights
+    units = jax.vmap(problem.kernel.coordinate_units, out_axes=1)(measure.atoms)
+    own = safe_divide(jnp.ones_like(weights), weights * ease)
+    return problem.space.layout.add_up(jnp.concatenate([own[None], weights / units**2]).ravel())
 
 
 class _History(NamedTuple):
@@ -40,13 +50,10 @@ class AcceleratedEM(Stepper):
         problem, space, layout = self.problem, self.problem.space, self.problem.space.layout
         value, mass, statistics = sums
         image = problem.em_update(parameters, mass, statistics)
-        measure = layout.measure(parameters)
-        weights = measure.weights
-        units = jax.vmap(problem.kernel.coordinate_units, out_axes=1)(measure.atoms)
         # A light atom that wants to grow is far from stationary, however small its step is.
+        weights = parameters[: space.k]
         growing = (mass > 1.01) & (image[: space.k] > weights)
-        own = safe_divide(jnp.ones_like(weights), weights * jnp.where(growing, weights + 1e-10, 1))
-        metric = layout.add_up(jnp.concatenate([own[None], weights / units**2]).ravel())
+        metric = information(problem, parameters, jnp.where(growing, weights + 1e-10, 1))
         step = image - parameters
         if (is_share := layout.marked("is_share")).any():
             # So is a probability that is leaving its bound.

@@ -1,7 +1,7 @@
 """Derivatives of the optimum and its value, from the KKT conditions.
 
 Each rule calls its own function for the primal, so it can be differentiated again. Where no
-derivative exists, at a singular optimum or short of any, the rule returns NaN.
+derivative exists, at a singular optimum or short of any, the rule returns NaN unless it is damped.
 """
 
 from typing import Any, NamedTuple
@@ -12,13 +12,26 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
-from mixot._arrays import diagonal, eps, frozen, matmul
+from mixot._arrays import diagonal, eps, frozen, matmul, push
 from mixot.methods._matching import Matching
+from mixot.solver.fixed_point import em_tangent
 from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
 from mixot.solver.solve import Solution
 from mixot.solver.space import Space
 from mixot.status import Status
+
+
+class Rule(eqx.Module):
+    """How to differentiate.
+
+    Attributes:
+        damping: What is added to curvatures of order one, for a derivative that is always finite.
+        by_em: Whether to go through EM's fixed point, which needs no matrix.
+    """
+
+    damping: Float[Array, ""] | None = None
+    by_em: bool = eqx.field(static=True, default=False)
 
 
 class _ActiveSet(NamedTuple):
@@ -40,20 +53,17 @@ class _ActiveSet(NamedTuple):
         return space.balance(self.pivot, jnp.where(jnp.isfinite(bound), bound, 0))
 
 
-def _push(function: Any, problem: Problem, tangent: Problem) -> Any:
-    """The derivative of `function(problem)` along a tangent with None for its zeros."""
-    moving = jax.tree.map(lambda t: t is not None, tangent, is_leaf=lambda t: t is None)
-    moved, held = eqx.partition(problem, moving, is_leaf=lambda t: t is None)
-    return jax.jvp(lambda part: function(eqx.combine(part, held)), (moved,), (tangent,))[1]
+def _unless(regular: Any, solution: Solution, rule: Rule, tangent: Array) -> Array:
+    """The tangent, or NaN where there is none."""
+    if rule.damping is not None:
+        return tangent
+    exists = regular & (solution.status <= Status.SPURIOUS)
+    return tangent * jnp.where(exists, 1, jnp.nan).astype(tangent.dtype)
 
 
-def _unless(valid: Bool[Array, ""], tangent: Array) -> Array:
-    return tangent * jnp.where(valid, 1, jnp.nan).astype(tangent.dtype)
-
-
-def optimum(problem: Problem, solution: Solution) -> Parameters:
+def optimum(problem: Problem, solution: Solution, rule: Rule) -> Parameters:
     """The solution's parameters, as a function of the problem."""
-    return _stationary_point(problem, solution)[: len(solution.parameters)]
+    return _stationary_point(problem, solution, rule)[: len(solution.parameters)]
 
 
 def _is_exact(solution: Solution) -> Bool[Array, ""]:
@@ -74,7 +84,9 @@ def _lagrangian(problem: Problem, solution: Solution, unknowns: Array) -> Float[
 
 
 @eqx.filter_custom_jvp
-def _stationary_point(problem: Problem, solution: Solution) -> Float[Array, " unknowns"]:
+def _stationary_point(
+    problem: Problem, solution: Solution, rule: Rule
+) -> Float[Array, " unknowns"]:
     if solution.support is None:
         return solution.parameters
     return jnp.concatenate(
@@ -84,12 +96,21 @@ def _stationary_point(problem: Problem, solution: Solution) -> Float[Array, " un
 
 @_stationary_point.def_jvp
 def _stationary_point_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    problem, solution = primals
-    unknowns, space, p = (
-        _stationary_point(problem, solution),
-        problem.space,
-        len(solution.parameters),
-    )
+    problem, solution, rule = primals
+    unknowns = _stationary_point(problem, solution, rule)
+    if rule.by_em:
+        margin = 3 * solution.stationarity + 30 * eps(unknowns)
+        regular, tangent = True, em_tangent(problem, tangents[0], unknowns, rule.damping, margin)
+    else:
+        regular, tangent = _kkt_tangent(problem, tangents[0], unknowns, solution, rule.damping)
+    return unknowns, _unless(regular, solution, rule, tangent)
+
+
+def _kkt_tangent(
+    problem: Problem, tangent: Problem, unknowns: Array, solution: Solution, damping: Array | None
+) -> tuple[Bool[Array, ""], Array]:
+    """Whether the optimum is regular, and the move that keeps it stationary."""
+    space, p = problem.space, len(solution.parameters)
     active = _ActiveSet.of(space, unknowns[:p])
 
     def gradient(problem: Problem, unknowns: Array) -> Array:
@@ -98,8 +119,8 @@ def _stationary_point_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array
     def reduce(slopes: Array) -> Array:
         return jnp.concatenate([space.reduce(active.pivot, slopes[..., :p]), slopes[..., p:]], -1)
 
-    pushed, carried = _push(
-        lambda q: (gradient(q, unknowns), active.follow(q.space)), problem, tangents[0]
+    pushed, carried = push(
+        lambda q: (gradient(q, unknowns), active.follow(q.space)), problem, tangent
     )
     free = ~(active.at_lower | active.at_upper | active.pivot)
     if solution.support is None:
@@ -127,29 +148,48 @@ def _stationary_point_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array
     identity = jnp.eye(len(unknowns), dtype=unit.dtype)
     scaled = jnp.where(free & free[:, None], hessian * unit * unit[:, None], identity)
     # An eigenvalue no larger than the error left in the gradient may well be zero.
-    margin += 30 * eps(unit)
-    force = jnp.where(free, unit * force, 0)
-    if solution.support is None:
-        regular = jnp.isfinite(jnp.linalg.cholesky(frozen(scaled) - margin * identity)).all()
-        move = cho_solve((jnp.linalg.cholesky(jnp.where(regular, scaled, identity)), True), force)
-    else:
-        regular = abs(jnp.linalg.eigvalsh(frozen(scaled))).min() > margin
-        move = jnp.linalg.solve(jnp.where(regular, scaled, identity), force)
+    solve = _solve_definite if solution.support is None else _solve_saddle
+    regular, move = solve(
+        scaled, jnp.where(free, unit * force, 0), margin + 30 * eps(unit), damping
+    )
     move = -unit * move
-    tangent = jnp.append(carried + space.balance(active.pivot, move[:p]), move[p:])
-    return unknowns, _unless(regular & (solution.status <= Status.SPURIOUS), tangent)
+    return regular, jnp.append(carried + space.balance(active.pivot, move[:p]), move[p:])
+
+
+def _solve_definite(
+    matrix: Array, force: Array, margin: Array | float, damping: Array | None
+) -> tuple[Bool[Array, ""], Array]:
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    if damping is not None:
+        # Short of an optimum the curvature may be negative.
+        values = jnp.linalg.eigvalsh(frozen(matrix))
+        rounding = 30 * eps(values) * abs(values).max()
+        matrix, margin = matrix + (damping + rounding - 2 * jnp.minimum(values[0], 0)) * identity, 0
+    regular = jnp.isfinite(jnp.linalg.cholesky(frozen(matrix) - margin * identity)).all()
+    factor = jnp.linalg.cholesky(jnp.where(regular, matrix, identity))
+    return regular, cho_solve((factor, True), force)
+
+
+def _solve_saddle(
+    matrix: Array, force: Array, margin: Array | float, damping: Array | None
+) -> tuple[Bool[Array, ""], Array]:
+    if damping is not None:
+        return _solve_definite(matmul(matrix, matrix), matmul(matrix, force), margin, damping**2)
+    regular = abs(jnp.linalg.eigvalsh(frozen(matrix))).min() > margin
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return regular, jnp.linalg.solve(jnp.where(regular, matrix, identity), force)
 
 
 @eqx.filter_custom_jvp
-def optimal_value(problem: Problem, solution: Solution) -> Float[Array, ""]:
+def optimal_value(problem: Problem, solution: Solution, rule: Rule) -> Float[Array, ""]:
     """The solution's loss. By the envelope theorem its derivative needs no Hessian."""
     return solution.value
 
 
 @optimal_value.def_jvp
 def _optimal_value_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    problem, solution = primals
-    unknowns, p = _stationary_point(problem, solution), len(solution.parameters)
+    problem, solution, rule = primals
+    unknowns, p = _stationary_point(problem, solution, rule), len(solution.parameters)
     active = _ActiveSet.of(problem.space, unknowns[:p])
     origin = active.follow(problem.space)
 
@@ -157,5 +197,5 @@ def _optimal_value_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         moved = jnp.pad(active.follow(problem.space) - origin, (0, len(unknowns) - p))
         return _lagrangian(problem, solution, unknowns + moved)
 
-    tangent = _push(value, problem, tangents[0])
-    return optimal_value(problem, solution), _unless(solution.status <= Status.SPURIOUS, tangent)
+    tangent = push(value, problem, tangents[0])
+    return optimal_value(problem, solution, rule), _unless(True, solution, rule, tangent)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from mixot._arrays import eps, matmul, replaced
+from mixot._arrays import eps, matmul, replaced, safe_divide, select
 from mixot._density import mix
 from mixot.data import LOWER, Rows
 from mixot.kernels import Kernel
@@ -89,8 +89,10 @@ class Problem(eqx.Module):
         kernel, measure = self.kernel, self.space.layout.measure(parameters)
 
         def update(atom: Array, mass: Array, statistics: tuple) -> Array:
-            updated = kernel.em_update(atom, jax.tree.map(lambda s: s / mass, statistics))
-            return jax.tree.map(lambda new, old: jnp.where(mass > 1e-20, new, old), updated, atom)
+            # The derivative divides by the square of the mass.
+            holds = mass > 1e-15
+            means = jax.tree.map(lambda s: safe_divide(s, jnp.where(holds, mass, 0)), statistics)
+            return select(holds, kernel.em_update(atom, means), atom)
 
         atoms = jax.vmap(update)(measure.atoms, mass, statistics)
         return self.space.nearest(measure.weights * mass, atoms)

@@ -20,6 +20,7 @@ from mixot.solver.optimizers import Optimizer
 from mixot.solver.problem import Problem
 from mixot.solver.search import search
 from mixot.solver.spurious import NEEDLE
+from mixot.solver.starts import revived
 from mixot.solver.summary import summarise
 from mixot.solver.tidy import tidy
 from mixot.status import Status
@@ -36,6 +37,7 @@ class Plan(eqx.Module):
     Attributes:
         starts: Their number, or None for as many as the optima call for.
         em_is_exact: Whether the M-step honours every constraint.
+        empty: The atoms of `init` to revive, if any may be empty.
     """
 
     key: PRNGKeyArray | None
@@ -44,6 +46,10 @@ class Plan(eqx.Module):
     optimizer: optax.GradientTransformation | None
     starts: int | None = eqx.field(static=True)
     em_is_exact: bool = eqx.field(static=True)
+    empty: Bool[Array, " k"] | None = None
+
+    def suits_em(self, problem: Problem) -> bool:
+        return problem.has_em and self.em_is_exact and problem.rows.x.ndim == 2
 
 
 class Solution(NamedTuple):
@@ -98,6 +104,8 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
         return _from_start(searched, plan, start, rough._replace(bar=bar))
 
     first = plan.init
+    if first is not None and (empty := plan.empty) is not None:
+        first = jax.lax.cond(empty.any(), lambda p: revived(searched, p, empty), lambda p: p, first)
     if first is None and (direct := method.first_start(problem.kernel, problem.space.k)):
         first = problem.space.start_at(*direct)
     descent, flaws, tried, *_ = search(searched, from_start, plan.key, first, plan.starts)
@@ -166,7 +174,7 @@ def soften(problem: Problem, softness: Float[Array, ""]) -> Problem:
 def stepper_for(problem: Problem, plan: Plan, guide: Point | None = None) -> Stepper:
     if plan.optimizer is not None:
         return Optimizer(problem, plan.optimizer)
-    if problem.has_em and plan.em_is_exact and problem.rows.x.ndim == 2:
+    if plan.suits_em(problem):
         return AcceleratedEM(problem)
     return Newton(problem, guide)
 

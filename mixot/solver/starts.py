@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from mixot._arrays import matmul, safe_divide, total, weighted_quantile_rows
+from mixot._arrays import even_levels, matmul, safe_divide, total, weighted_quantile_rows
 from mixot._density import mix
 from mixot._spread import weighted_moments
 from mixot.domains import Atom
@@ -186,3 +186,22 @@ def swapped(problem: Problem, optimum: Parameters, draws: Draws) -> Parameters:
 def from_shares(problem: Problem, shares: Shares) -> Parameters:
     mass, atoms = _fit_shares(problem, shares)
     return problem.space.nearest(mass + 1e-3 / problem.count, atoms)
+
+
+def revived(problem: Problem, start: Parameters, empty: Bool[Array, " k"]) -> Parameters:
+    """A warm start whose empty atoms, unless rows already want them, move to where some do."""
+    space, rows, k = problem.space, problem.rows, problem.space.k
+    measure = space.layout.measure(start)
+    levels = even_levels(Draws.size(k), start.dtype) * Draws.size(k) % 1
+    shares = seeded(problem, positions(problem), Draws.split(levels, k), True)
+    _, fresh = _fit_shares(problem, shares)
+    atoms = jax.tree.map(lambda *both: jnp.concatenate(both), measure.atoms, fresh)
+    weights = jnp.where(empty, 0, measure.weights)
+    logs = problem.kernel.log_densities(atoms, rows.x, rows.known)
+    # The derivative of the log-likelihood in the weight of each atom, old or fresh.
+    wanted = matmul(mix(jnp.pad(weights, (0, k)), logs)[1], rows.weights)
+    moves = empty & ~(wanted[:k] > 1)
+    ranking = jnp.argsort(jnp.where(space.live, -wanted[k:], jnp.inf))
+    chosen = jnp.where(moves, k + ranking[jnp.cumsum(moves) - 1], jnp.arange(k))
+    atoms = jax.tree.map(lambda leaf: leaf[chosen], atoms)
+    return space.nearest(jnp.where(empty, 0.2 / k, measure.weights), atoms)

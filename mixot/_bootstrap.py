@@ -1,0 +1,161 @@
+"""`bootstrap`: refit on data like the fit's own, and read the uncertainty from the refits."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from mixot._arrays import cast, is_concrete, replaced
+from mixot._fit import fit_request, read_limits
+from mixot._intake import compact, padded
+from mixot._replicate import replicate
+from mixot._resamples import Bootstrap
+from mixot._setup import Request
+from mixot.data import LOWER, OBSERVED, Rows
+from mixot.measure import MixingMeasure
+from mixot.mixture import Mixture
+from mixot.result import Fit
+from mixot.status import ConvergenceWarning, require
+from mixot.transport import align
+from mixot.uncertainty.calls import source_of
+
+Kind = Literal["weighted", "parametric"]
+Resampler = Callable[[PRNGKeyArray], Rows]
+
+
+def bootstrap(
+    fit: Fit,
+    key: PRNGKeyArray,
+    count: int = 1000,
+    *,
+    kind: Kind = "weighted",
+    groups: Any = None,
+    search: bool = False,
+) -> Bootstrap:
+    """Refit `count` times, with the fit's method and constraints, and align the results with it.
+
+    Args:
+        fit: One fit. It may be traced.
+        key: Replicate i depends on it and on i alone.
+        count: The number of refits.
+        kind: `"weighted"` gives each row a random exponential weight, and `"parametric"` draws
+            new rows from the fitted mixture.
+        groups: A label for each row. Rows of one group, which may be dependent, share a weight.
+            Traced labels must be integers from 0 to n - 1.
+        search: Whether each refit searches for its best optimum, or only descends from the fit.
+    """
+    if not isinstance(fit, Fit) or fit.status.ndim:
+        raise TypeError("bootstrap takes one Fit. For a batch, use jax.vmap or pick fit[i].")
+    if kind not in get_args(Kind):
+        raise ValueError(f"kind must be one of {get_args(Kind)}, not {kind!r}.")
+    if kind == "parametric" and groups is not None:
+        raise ValueError("A parametric bootstrap draws independent rows, so it takes no groups.")
+    source, mixture = source_of(fit), fit.mixture
+    require(
+        jnp.isfinite(fit.measure.weights), "The fit is of invalid input, so it has no bootstrap."
+    )
+    resample = _redrawn(fit) if kind == "parametric" else _reweighted(fit, groups)
+    limits, _ = read_limits(None, None, fit.n.dtype, source.method, None)
+    model = mixture.kernel, mixture.background, source.method, source.constraints
+
+    def refit(key: PRNGKeyArray) -> tuple[MixingMeasure, Array | None, Array]:
+        data, start = jax.random.split(key)
+        plan = start, fit.measure, limits, None, None if search else 1, (None, None)
+        found = fit_request(Request(resample(data), *model, *plan))
+        measure = found.measure
+        if not source.constraints.labelled:
+            measure = align(measure, fit.measure)
+        return measure, found.background_weight, found.converged
+
+    result = Bootstrap(fit, *replicate(refit, key, count))
+    if is_concrete(result.converged) and (failed := int(np.sum(~np.asarray(result.converged)))):
+        message = f"{failed} of {count} refits did not converge, and its summaries leave them out."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def _reweighted(fit: Fit, groups: Any) -> Resampler:
+    source, dtype = source_of(fit), fit.n.dtype
+    rows = source.rows
+    if groups is None and source.weighting != "sampling":
+        rows = compact(rows, fit.mixture.kernel)
+        ones = source.weighting is None and not is_concrete(rows)
+        if not (ones or (is_concrete(rows) and np.isin(rows.weights, (0, 1)).all())):
+            return lambda key: _with_frequencies(key, cast(rows, dtype))
+    labels = None if groups is None else _read_groups(groups, rows.size)
+    rows = cast(padded(rows), dtype)
+
+    def resample(key: PRNGKeyArray) -> Rows:
+        factors = jax.random.exponential(key, (rows.size,), dtype)
+        if labels is not None:
+            factors = factors[jnp.pad(labels, (0, rows.size - len(labels)))]
+        return _scaled(rows, rows.weights * factors)
+
+    return resample
+
+
+def _with_frequencies(key: PRNGKeyArray, rows: Rows) -> Rows:
+    """A gamma weight is the sum of one exponential for each of the rows that it stands for."""
+    counted = rows.weights > 0
+    weights = jax.random.gamma(key, jnp.where(counted, rows.weights, 1), dtype=rows.weights.dtype)
+    return _scaled(rows, jnp.where(counted, weights, 0))
+
+
+def _scaled(rows: Rows, weights: Array) -> Rows:
+    return replaced(rows, weights=weights * (rows.weights.sum() / weights.sum()))
+
+
+def _read_groups(groups: Any, n: int) -> Any:
+    labels = np.asarray(groups) if is_concrete(groups) else groups
+    if labels.shape != (n,):
+        raise ValueError(f"groups has shape {labels.shape}, but the fit has {n} rows.")
+    if not is_concrete(labels):
+        return labels
+    numbers: dict[Any, int] = {}
+    for row, label in enumerate(labels.tolist()):
+        if label is None or (str(label) in ("nan", "NaT", "<NA>") and not isinstance(label, str)):
+            raise ValueError(f"groups has no label in row {row}.")
+        numbers.setdefault(label, len(numbers))
+    if len(numbers) < 2:
+        raise ValueError("groups must have at least two different labels.")
+    return np.array([numbers[label] for label in labels.tolist()])
+
+
+def _redrawn(fit: Fit) -> Resampler:
+    """New rows with the same known values, missing cells and truncation."""
+    source, mixture = source_of(fit), fit.mixture
+    rows, window = source.rows, source.method.truncation
+    if LOWER in rows.known:
+        raise NotImplementedError(
+            'The law of the censoring is unknown, so Intervals need kind="weighted".'
+        )
+    if source.weighting == "frequency":
+        if not is_concrete(rows) or (rows.weights != np.round(rows.weights)).any():
+            raise NotImplementedError(
+                "A parametric bootstrap needs frequencies that are whole numbers, and not traced."
+            )
+        index = np.repeat(np.arange(rows.size), np.asarray(rows.weights, int))
+        rows = rows.take(index, np.ones(len(index)))  # pyright: ignore[reportArgumentType]
+    rows = cast(padded(rows), fit.n.dtype)
+    known = {name: value for name, value in rows.known.items() if name != OBSERVED} or None
+
+    def resample(key: PRNGKeyArray) -> Rows:
+        if window is None:
+            return replaced(rows, x=mixture.sample(key, rows.size, known))
+        return replaced(rows, x=_within(key, mixture, window, rows, known))
+
+    return resample
+
+
+def _within(key: PRNGKeyArray, mixture: Mixture, window: Any, rows: Rows, known: Any) -> Array:
+    """Draws from a truncated mixture, by its quantiles."""
+    lower, upper = (jnp.full(rows.size, end, rows.x.dtype) for end in window)
+    before = mixture.joint().kernel.before(lower)
+    first, last = (mixture.cdf(end, known) for end in (lower if before is None else before, upper))
+    levels = first + (last - first) * jax.random.uniform(key, (rows.size,), rows.x.dtype)
+    x = mixture.quantile(jnp.clip(levels, 1e-7, 1 - 1e-7), known)
+    return jnp.clip(x, lower, upper).reshape(rows.x.shape)

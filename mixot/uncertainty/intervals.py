@@ -1,0 +1,74 @@
+"""Normal intervals, where the loss is close enough to a quadratic for them to hold."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Bool, Float
+
+from mixot._arrays import cast
+from mixot._setup import parameters_of
+from mixot.measure import assemble
+from mixot.status import Status
+from mixot.uncertainty.entries import Entries, Estimates, Vector
+from mixot.uncertainty.sandwich import Sandwich, over_entries, sandwich, set_up
+
+if TYPE_CHECKING:
+    from mixot.result import Fit
+
+# The loss is probed this many standard errors from the estimate, and close to it.
+_PROBES = np.array([-2, -0.2, 0.2, 2])
+# Its slope out there may be this many times what its curvature predicts, or as many times less.
+MAX_DISTORTION = 2.0
+
+
+class Wald(NamedTuple):
+    """The ends are NaN where they are withheld."""
+
+    errors: Vector
+    lower: Vector
+    upper: Vector
+    regular: Bool[Array, ""]
+
+
+def wald(fit: "Fit", entries: Entries, level: Float[Array, ""]) -> Wald:
+    covariance, centre = sandwich(fit, entries), entries.vector(Estimates.of(fit.mixture))
+    assert fit.source is not None
+    full = ((fit.measure.weights > 0) == fit.source.constraints.in_use).all()
+    regular = (fit.status == Status.CONVERGED) & full & jnp.isfinite(covariance.correlation).all()
+    holds = regular & (distortion(fit, entries, covariance) < MAX_DISTORTION)
+    reach = (ndtri((1 + level) / 2) * covariance.errors).astype(centre.dtype)
+    lower, upper = (
+        jnp.clip(entries.moved(centre, side * reach), *entries.bounds(centre.dtype))
+        for side in (-1, 1)
+    )
+    lower, upper = (jnp.where(holds | (reach == 0), end, jnp.nan) for end in (lower, upper))
+    return Wald(covariance.errors, lower, upper, regular)
+
+
+def distortion(fit: "Fit", entries: Entries, covariance: Sandwich) -> Vector:
+    """For each entry, the factor by which the loss departs from a quadratic across its interval.
+
+    The other entries follow as the covariance predicts. Where components overlap the valley of
+    the loss bends away from that line, and the estimate is far from normal.
+    """
+    assert fit.source is not None
+    centre, rows = entries.vector(Estimates.of(fit.mixture)), fit.source.rows
+    setup = set_up(fit, cast(rows, centre.dtype))
+    lines = covariance.correlation * jnp.nan_to_num(covariance.errors)
+
+    def slopes(line: Vector) -> Float[Array, " 4"]:
+        def loss(t: Array) -> Array:
+            at = entries.estimates(entries.normalised(entries.moved(centre, t * line)))
+            measure = assemble(at.weights, at.atoms, None)
+            return setup.problem.loss(parameters_of(setup, measure, at.background))
+
+        probes = _PROBES.astype(centre.dtype)
+        return jax.vmap(lambda t: jax.jvp(loss, (t,), (jnp.ones_like(t),))[1])(probes)
+
+    far_left, left, right, far_right = over_entries(slopes, lines, rows).T
+    middle, predicted = (left + right) / 2, (right - left) * (_PROBES[3] / _PROBES[2] / 2)
+    ratios = jnp.stack([middle - far_left, far_right - middle]) / predicted
+    return jnp.where(ratios > 0, jnp.maximum(ratios, 1 / ratios), jnp.inf).max(0)
