@@ -4,7 +4,7 @@ import argparse
 
 import jax
 
-from benchmarks import batches, families, first_call, multivariate, steps, transport
+from benchmarks import batches, families, first_call, multivariate, steps, transport, uncertainty
 from benchmarks.timing import Row
 
 COMPARISONS = {
@@ -12,6 +12,7 @@ COMPARISONS = {
     "families": families,
     "multivariate": multivariate,
     "transport": transport,
+    "uncertainty": uncertainty,
 }
 REPORTS = {"steps": steps, "first_call": first_call}
 HEADINGS = ["Work", "Peer", "Time", "Peer's", "Ratio", "Target", "Compile", "Objective", "Peer's"]

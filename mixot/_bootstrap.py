@@ -55,9 +55,7 @@ def bootstrap(
     if kind == "parametric" and groups is not None:
         raise ValueError("A parametric bootstrap draws independent rows, so it takes no groups.")
     source, mixture = source_of(fit), fit.mixture
-    require(
-        jnp.isfinite(fit.measure.weights), "The fit is of invalid input, so it has no bootstrap."
-    )
+    require(jnp.isfinite(fit.measure.weights), "A fit of invalid input has no bootstrap.")
     resample = _redrawn(fit) if kind == "parametric" else _reweighted(fit, groups)
     limits, _ = read_limits(None, None, fit.n.dtype, source.method, None)
     model = mixture.kernel, mixture.background, source.method, source.constraints

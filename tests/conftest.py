@@ -29,9 +29,9 @@ def release_programs():
     jax.clear_caches()
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def unoptimised(request):
-    """Compiling is most of these tests' time. The slow ones run the fully optimised code."""
+    """Compiling is most of the quick tests' time. The slow ones run the fully optimised code."""
     name = "jax_disable_most_optimizations"
     before = jax.config.read(name)
     jax.config.update(name, request.node.get_closest_marker("slow") is None)

@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pairs
 import pytest
 from jax.flatten_util import ravel_pytree
-from samples import KEY, assert_close, draw, model, normals
+from jax.test_util import check_grads
+from samples import KEY, assert_close, draw, known_for, model, normals, quickly
 
 import mixot as mx
 from mixot import kernels
@@ -152,3 +154,108 @@ def test_no_derivative_is_invented():
 
     assert np.isnan(jax.jit(jax.grad(atom))(jnp.array([3.0, 2.0]))).all()
     assert np.isnan(jax.jit(jax.grad(unfinished))(normals((20, 0, 1), (20, 2, 1)))).all()
+
+
+def wide_rows(d, n=120):
+    return normals((n, np.zeros(d), 1), (n, np.full(d, 3 / np.sqrt(d)), 1.2))
+
+
+def wide_start(d):
+    means = np.stack([np.zeros(d), np.full(d, 3 / np.sqrt(d))])
+    return mx.MixingMeasure([0.5, 0.5], {"mean": means, "covariance": np.stack([np.eye(d)] * 2)})
+
+
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_large_model_is_differentiated_without_its_hessian(order):
+    def value(x, weights):
+        options = {"init": wide_start(7), "weights": weights, "tolerance": 1e-12}
+        G = mx.fit(x, kernels.MultivariateNormal(), 2, **options).measure
+        return G.weights[0] + G.atoms["mean"][1, 2] * G.atoms["covariance"][0, 3, 1]
+
+    point = wide_rows(7), np.ones(240)
+    assert "72,72" not in str(jax.make_jaxpr(jax.grad(value))(*point))
+    if order == 2:
+        assert_matches_differences(lambda *a: ravel_pytree(jax.value_and_grad(value)(*a))[0], point)
+        return
+    with_gradient = jax.jit(jax.value_and_grad(value))
+    move = np.random.default_rng(1).normal(size=point[0].shape)
+    behind, here, ahead = (with_gradient(point[0] + t * move, point[1]) for t in (-1e-6, 0, 1e-6))
+    assert_close(np.sum(here[1] * move), (ahead[0] - behind[0]) / 2e-6, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_large_singular_model_has_no_derivative():
+    """Two columns of answers cannot identify three classes."""
+    table = np.stack(np.meshgrid(np.arange(2), np.arange(20)), -1).reshape(-1, 2)
+
+    def weight(counts):
+        fit = mx.fit(table, kernels.Categorical((2, 20)), 3, key=KEY, weights=counts)
+        return fit.measure.weights[0]
+
+    counts = np.random.default_rng(0).uniform(10, 30, 40)
+    assert np.isnan(jax.jit(jax.grad(weight))(counts)).all()
+    assert np.isnan(jax.jit(lambda c: jax.jvp(weight, (c,), (c**2,))[1])(counts))
+
+
+@pytest.mark.parametrize("method", quickly(["MLE", "KS"], "MLE"))
+def test_a_damped_derivative_is_finite_anywhere_and_tends_to_the_true_one(method):
+    @jax.jit
+    @jax.value_and_grad
+    def atom(x, damping, max_steps):
+        options = {"method": getattr(mx, method)(), "damping": damping, "max_steps": max_steps}
+        start = mx.MixingMeasure([0.5, 0.5], [-1, 1])
+        return mx.fit(x, kernels.NormalLocation(), 2, init=start, **options).measure.atoms[0]
+
+    x = draw(*model("location"), 60)
+    # Moving every row moves the atom as far.
+    assert atom(x, 1e-7, 500)[1].sum() == pytest.approx(1, abs=1e-4)
+    assert 0.8 < atom(x, 0.02, 500)[1].sum() < 1.2
+    for rows, steps in [(x, 0), (x, 1), (0 * x, 500), (x / 100, 500)]:
+        assert np.isfinite(atom(rows, 0.01, steps)[1]).all()
+
+
+def test_a_warm_start_revives_an_empty_atom_that_no_row_wants():
+    x = normals((80, -6, 1), (80, 0, 1), (80, 6, 1))
+    start = mx.MixingMeasure([0.5, 0, 0.5], [-4, 500, 4])
+    G = mx.fit(x, kernels.NormalLocation(), 3, init=start).measure
+    np.testing.assert_allclose(np.sort(G.atoms), [-6, 0, 6], atol=0.3)
+
+
+PAIRS = [
+    (name, method)
+    for name in pairs.LABELS
+    for method in pairs.METHODS
+    if pairs.supports(name, method)
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "method"), PAIRS)
+def test_every_pair_passes_check_grads_to_second_order(name, method):
+    kernel, truth = model(name)
+    known, rng = known_for(kernel, 300), np.random.default_rng(0)
+    x, weights = draw(kernel, truth, 300, 1, known), rng.uniform(0.5, 1.5, 300)
+    moves = rng.normal(size=x.shape) * ~np.asarray(kernel.discrete_columns) * abs(x).clip(0, 1) / 4
+    changes = rng.normal(size=300)
+
+    def value(t):
+        options = {"weights": weights + t * changes, "known": known, "tolerance": 1e-13}
+        fit = mx.fit(x + t * moves, kernel, 2, init=truth, method=pairs.METHODS[method], **options)
+        return fit.objective + jnp.sin(ravel_pytree(fit.measure)[0]).sum()
+
+    # One program gives all three orders, which `check_grads` then holds to each other.
+    taylor = jax.jit(lambda t: jax.jvp(jax.value_and_grad(value), (t,), (1.0,)))
+
+    def derivative(order):
+        @jax.custom_jvp
+        def function(t):
+            (value, slope), (_, bend) = taylor(t)
+            return (value, slope, bend)[order]
+
+        function.defjvp(lambda t, dt: (function(*t), derivative(order + 1)(*t) * dt[0]))
+        return function
+
+    assert np.isfinite(taylor(0.0)).all()
+    step = 1e-10 if (name[:7], method) == ("laplace", "MLE") else 1e-6
+    check_grads(derivative(0), (0.0,), 2, ["fwd"], atol=2e-3, rtol=2e-3, eps=step)
+    jax.clear_caches()

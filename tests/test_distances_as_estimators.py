@@ -14,8 +14,6 @@ from scipy import linalg, optimize, special, stats
 import mixot as mx
 from mixot import kernels, rkhs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def mixture_cdf(kernel, G, x):
     laws = oracles.components(kernel, G.atoms)

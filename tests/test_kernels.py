@@ -14,7 +14,6 @@ from scipy import integrate, special, stats
 import mixot as mx
 from mixot import kernels
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 WITH_DENSITY = [name for name in EVERY_MODEL if name != "simulator"]
 ON_THE_LINE = [name for name in WITH_DENSITY if not mx.Mixture(*model(name)).row_shape]
 

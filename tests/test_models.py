@@ -13,7 +13,6 @@ from scipy import special, stats
 import mixot as mx
 from mixot import background, domains, kernels, penalties
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 slow = pytest.mark.slow
 
 

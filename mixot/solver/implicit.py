@@ -148,10 +148,9 @@ def _kkt_tangent(
     identity = jnp.eye(len(unknowns), dtype=unit.dtype)
     scaled = jnp.where(free & free[:, None], hessian * unit * unit[:, None], identity)
     # An eigenvalue no larger than the error left in the gradient may well be zero.
+    margin += 30 * eps(unit)
     solve = _solve_definite if solution.support is None else _solve_saddle
-    regular, move = solve(
-        scaled, jnp.where(free, unit * force, 0), margin + 30 * eps(unit), damping
-    )
+    regular, move = solve(scaled, jnp.where(free, unit * force, 0), margin, damping)
     move = -unit * move
     return regular, jnp.append(carried + space.balance(active.pivot, move[:p]), move[p:])
 

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 # The loss is probed this many standard errors from the estimate, and close to it.
 _PROBES = np.array([-2, -0.2, 0.2, 2])
-# Its slope out there may be this many times what its curvature predicts, or as many times less.
-MAX_DISTORTION = 2.0
+# The factors by which its slope out there may depart from a quadratic's: in the geometric mean
+# of the two sides, and on either side. A weight that fails shows overlap, and withholds them all.
+_OWN_LIMITS, _WEIGHT_LIMITS = np.array([1.2, 2.0]), np.array([1.1, 1.4])
 
 
 class Wald(NamedTuple):
@@ -38,7 +39,9 @@ def wald(fit: "Fit", entries: Entries, level: Float[Array, ""]) -> Wald:
     assert fit.source is not None
     full = ((fit.measure.weights > 0) == fit.source.constraints.in_use).all()
     regular = (fit.status == Status.CONVERGED) & full & jnp.isfinite(covariance.correlation).all()
-    holds = regular & (distortion(fit, entries, covariance) < MAX_DISTORTION)
+    factors, k = _distortion(fit, entries, covariance), fit.measure.k
+    distinct = ((factors[:k] < _WEIGHT_LIMITS).all(1) | ~(covariance.errors[:k] > 0)).all()
+    holds = regular & distinct & (factors < _OWN_LIMITS).all(1)
     reach = (ndtri((1 + level) / 2) * covariance.errors).astype(centre.dtype)
     lower, upper = (
         jnp.clip(entries.moved(centre, side * reach), *entries.bounds(centre.dtype))
@@ -48,8 +51,8 @@ def wald(fit: "Fit", entries: Entries, level: Float[Array, ""]) -> Wald:
     return Wald(covariance.errors, lower, upper, regular)
 
 
-def distortion(fit: "Fit", entries: Entries, covariance: Sandwich) -> Vector:
-    """For each entry, the factor by which the loss departs from a quadratic across its interval.
+def _distortion(fit: "Fit", entries: Entries, covariance: Sandwich) -> Float[Array, "m 2"]:
+    """For each entry, how far the loss departs from a quadratic across its interval.
 
     The other entries follow as the covariance predicts. Where components overlap the valley of
     the loss bends away from that line, and the estimate is far from normal.
@@ -71,4 +74,5 @@ def distortion(fit: "Fit", entries: Entries, covariance: Sandwich) -> Vector:
     far_left, left, right, far_right = over_entries(slopes, lines, rows).T
     middle, predicted = (left + right) / 2, (right - left) * (_PROBES[3] / _PROBES[2] / 2)
     ratios = jnp.stack([middle - far_left, far_right - middle]) / predicted
-    return jnp.where(ratios > 0, jnp.maximum(ratios, 1 / ratios), jnp.inf).max(0)
+    logs = jnp.log(ratios)
+    return jnp.exp(jnp.stack([abs(logs.mean(0)), abs(logs).max(0)], 1))

@@ -11,8 +11,3 @@ def dtype(request):
     """Each dtype compiles afresh, so the easier one waits for the slow run, unless a test asks."""
     with jax.enable_x64(request.param is np.float64):
         yield request.param
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation(unoptimised):
-    """For every test here."""
