@@ -14,6 +14,7 @@ from benchmarks import (
     order,
     steps,
     transport,
+    uncertainty,
 )
 from benchmarks.timing import Row
 
@@ -24,6 +25,7 @@ COMPARISONS = {
     "npmle": npmle,
     "order": order,
     "transport": transport,
+    "uncertainty": uncertainty,
 }
 REPORTS = {"steps": steps, "first_call": first_call, "criteria": criteria, "npmle_memory": npmle}
 HEADINGS = ["Work", "Peer", "Time", "Peer's", "Ratio", "Target", "Compile", "Objective", "Peer's"]

@@ -1,10 +1,12 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
 from mixot import background, domains, kernels, order, penalties, rkhs, transport
+from mixot._bootstrap import bootstrap
 from mixot._empirical_bayes import Posteriors, empirical_bayes
 from mixot._fit import fit
 from mixot._npmle import NonparametricFit, npmle
 from mixot._replicate import replicate
+from mixot._resamples import Bootstrap
 from mixot._select_order import select_order
 from mixot._stream import Stream
 from mixot._unconstrained import Unconstrained
@@ -20,6 +22,7 @@ __all__ = [
     "KS",
     "MLE",
     "MMD",
+    "Bootstrap",
     "ConvergenceWarning",
     "Fit",
     "Hellinger",
@@ -36,6 +39,7 @@ __all__ = [
     "Stream",
     "Unconstrained",
     "background",
+    "bootstrap",
     "domains",
     "empirical_bayes",
     "fit",
