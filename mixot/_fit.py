@@ -10,14 +10,14 @@ import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mixot._arrays import as_numbers, is_concrete, replaced
-from mixot._intake import compact, read_rows, read_truncation
+from mixot._intake import compact, read_rows, read_truncation, weighted_as
 from mixot._joint import WithBackground
 from mixot._programs import bounded_jit
 from mixot._report import report
 from mixot._setup import Request, prepare
 from mixot._stream import Stream, fit_stream, survey
 from mixot.background import Background
-from mixot.data import Intervals, Rows
+from mixot.data import Intervals
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, conform
 from mixot.methods import MLE, Method
@@ -94,8 +94,6 @@ def fit(
         raise TypeError(f"optimizer must be one such as optax.adam(0.05), not {optimizer!r}.")
     if background is not None and not isinstance(background, Background):
         raise TypeError(f"background must be one such as background.Uniform(), not {background!r}.")
-    if weighting not in ("frequency", "sampling"):
-        raise ValueError(f'weighting must be "frequency" or "sampling", not {weighting!r}.')
     if weighting == "sampling" and isinstance(x, Stream):
         raise NotImplementedError("A stream's weights are frequencies.")
     k = _positive_integer(k, "k")
@@ -113,9 +111,7 @@ def fit(
         stream, (x, weights, known) = survey(x, kernel, weights, known, window, background)
     rows, readable = read_rows(x, kernel, weights, known, window, background, method.is_likelihood)
     kernel = model = kernel.sized_for_rows(rows.x, rows.known)
-    if weighting == "sampling":
-        scale = (rows.weights > 0).sum(dtype=rows.weights.dtype) / rows.weights.sum()
-        rows = Rows(rows.x, rows.weights * scale, rows.known)
+    rows = weighted_as(weighting, rows)
     given, rows, shape = rows, compact(rows, kernel), rows.x.shape[1:]
     if background is not None:
         background = background.beside(kernel, shape).calibrated(rows)

@@ -132,6 +132,16 @@ def read_truncation(truncation: Any) -> tuple[tuple[Any, Any] | None, Valid]:
     return (lower, upper), require(lower < upper, "truncation must have lower < upper.")
 
 
+def weighted_as(weighting: str, rows: Rows) -> Rows:
+    """Sampling weights scaled to a mean of one, so that they count as many rows as there are."""
+    if weighting not in ("frequency", "sampling"):
+        raise ValueError(f'weighting must be "frequency" or "sampling", not {weighting!r}.')
+    if weighting == "frequency":
+        return rows
+    scale = (rows.weights > 0).sum(dtype=rows.weights.dtype) / rows.weights.sum()
+    return Rows(rows.x, rows.weights * scale, rows.known)
+
+
 def compact(rows: Rows, kernel: Kernel) -> Rows:
     """Concrete rows at one of a few lengths, so that nearby sizes share a compilation.
 
