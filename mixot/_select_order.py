@@ -11,18 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mixot._arrays import is_concrete
+from mixot._arrays import is_concrete, replaced
 from mixot._fit import _positive_integer, fit
-from mixot._intake import compact, padded_length, read_rows, read_truncation
+from mixot._intake import compact, padded_length, read_rows, read_truncation, weighted_as
 from mixot._stream import Stream
 from mixot.data import LOWER, UPPER, Intervals
+from mixot.domains import Domain
 from mixot.kernels import Kernel
 from mixot.measure import canonical_order
 from mixot.methods import Method
 from mixot.order import BIC, Comparison, Criterion, Path, Selection
 from mixot.order._base import Choice
-from mixot.order._task import Task, pick, with_measure
+from mixot.order._task import Task, pick
+from mixot.solver.constraints import Constraints
+from mixot.solver.options import read_constraints
 from mixot.status import ConvergenceWarning, Status
+from mixot.uncertainty.source import Source
 
 # A simulated data set stops growing here: a statistic's null law has long since settled.
 _MOST_SIMULATED = 2**16
@@ -98,25 +102,40 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
 
 
 def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
-    task = _prepared(given, criterion)
+    task, source = _prepared(given, criterion)
     criterion.validate(task)
-    selection = _selection(criterion.run(task, key))
-    if not is_concrete(selection):
-        return selection
-    k, status = int(selection.k), Status(int(selection.fit.status))
-    if k == 0:
-        # Outside the compiled program the same arguments raise, with their cause.
-        data = {"method": task.method, "weights": given.weights, "known": given.known}
-        fit(given.x, given.kernel, given.max_k, key=key, **data, **given.options)
-        raise ValueError(f"select_order met {status.message}.")
-    if status > Status.SPURIOUS:
-        warnings.warn(f"The fit of order {k} {status.message}.", ConvergenceWarning, stacklevel=4)
-    trimmed = jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[:k]), selection.measure)
-    return Selection(selection.k, with_measure(selection.fit, trimmed), selection.path)
+    labelled = source.constraints.labelled
+    selection = _selection(criterion.run(task, key), labelled)
+    k, chosen = selection.k, selection.fit
+    if is_concrete(selection):
+        k, status = int(k), Status(int(chosen.status))
+        if k == 0:
+            # Outside the compiled program the same arguments raise, with their cause.
+            data = {"method": task.method, "weights": given.weights, "known": given.known}
+            fit(given.x, given.kernel, given.max_k, key=key, **data, **given.options)
+            raise ValueError(f"select_order met {status.message}.")
+        if status > Status.SPURIOUS:
+            message = f"The fit of order {k} {status.message}."
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    if isinstance(k, int) and not labelled:
+        measure = jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[:k]), chosen.measure)
+        chosen = replaced(chosen, mixture=replaced(chosen.mixture, measure=measure))
+        constraints = _constraints(given, task.kernel.domain(source.rows.x.shape[1:]), k)
+    else:
+        constraints = replaced(source.constraints, live=np.arange(given.max_k) < k)
+    source = replaced(source, constraints=constraints)
+    return Selection(selection.k, replaced(chosen, source=source), selection.path)
 
 
-def _prepared(given: Task, criterion: Criterion) -> Task:
-    """The task on checked arrays, which have one of a few lengths if they are concrete."""
+def _constraints(given: Task, domain: Domain, k: int) -> Constraints:
+    options = {
+        name: given.options.get(name) for name in ("fixed", "bounds", "min_weight", "shared")
+    }
+    return read_constraints(domain, k, **options, background="background" in given.options)[0]
+
+
+def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
+    """The task on checked arrays, of one of a few lengths if concrete, and the rows as given."""
     censored = isinstance(given.x, Intervals)
     if isinstance(given.x, Stream):
         raise NotImplementedError(
@@ -132,7 +151,13 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
     background = given.options.get("background")
     rows, valid = read_rows(*data, window, background, given.method.is_likelihood)
     kernel = given.kernel.sized_for_rows(rows.x, rows.known)
-    given.method.truncated(window).require_pair(kernel, rows)
+    method, options = given.method.truncated(window), dict(given.options)
+    method.require_pair(kernel, rows)
+    rows = weighted_as(weighting := options.pop("weighting", "frequency"), rows)
+    constraints = _constraints(given, kernel.domain(rows.x.shape[1:]), given.max_k)
+    # The user may go on to change an array in place.
+    kept = jax.tree.map(lambda a: np.array(a) if is_concrete(a) else a, rows)
+    source = Source(kept, method, constraints, None if given.weights is None else weighting)
     length = rows.size
     if is_concrete(rows.weights):
         n = float(rows.weights.sum(dtype=float))
@@ -152,11 +177,11 @@ def _prepared(given: Task, criterion: Criterion) -> Task:
         weights=rows.weights if valid is True else jnp.where(valid, rows.weights, jnp.nan),
         known=known,
         kernel=kernel,
-        options={name: _traceable(value) for name, value in given.options.items()},
+        options={name: _traceable(value) for name, value in options.items()},
         length=padded_length(length) if criterion.simulates else 0,
         levels=levels if criterion.simulates else None,
     )
-    return task if is_concrete(task) else _without_derivatives(task)
+    return task if is_concrete(task) else _without_derivatives(task), source
 
 
 def _traceable(option: Any) -> Any:
@@ -177,9 +202,11 @@ def _without_derivatives(task: Task) -> Task:
 
 
 @eqx.filter_jit
-def _selection(choice: Choice) -> Selection:
-    ordered = jax.vmap(lambda measure: pick(measure, canonical_order(measure)))(choice.fits.measure)
-    fits = with_measure(choice.fits, ordered)
+def _selection(choice: Choice, labelled: bool) -> Selection:
+    fits = choice.fits
+    if not labelled:
+        ordered = jax.vmap(lambda measure: pick(measure, canonical_order(measure)))(fits.measure)
+        fits = replaced(fits, mixture=replaced(fits.mixture, measure=ordered))
     valid = fits.status[0] < Status.INVALID_DATA
     path = Path(fits, jnp.where(valid, choice.criterion, jnp.nan), choice.searched)
     return Selection(jnp.where(valid, choice.k, 0), pick(fits, choice.k - 1), path)

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import eps, matmul, safe_divide, select
 from mixot._density import mix
-from mixot._fit import _read_limits
+from mixot._fit import read_limits
 from mixot.data import Rows
 from mixot.measure import MixingMeasure, assemble
 from mixot.order._needles import is_proper
@@ -33,6 +33,7 @@ SCOUT_STARTS = 3
 # The log-likelihood that a scout may leave ungained, near the leader and well past it, and that
 # a whole search may leave to the polish.
 _NEAR_SLACK, _FAR_SLACK, _SEARCH_SLACK = 0.02, 0.3, 1e-5
+_SPARE_WEIGHT = 1e-4
 # The kinds of fit, in their order of priority.
 _GROW, _PRUNE, _SEARCH, _POLISH = range(4)
 
@@ -54,7 +55,7 @@ def scout(
 
 def _tolerance(task: Task, slack: ArrayLike) -> ArrayLike:
     given = task.options.get
-    tolerance = _read_limits(
+    tolerance = read_limits(
         given("tolerance"), None, task.weights.dtype, task.method, given("optimizer")
     )[0].tolerance
     loose = jnp.sqrt(2 * slack / task.n) * task.method.is_likelihood
@@ -80,7 +81,7 @@ def _thinned(task: Task, fitted: Fit, k: Array) -> MixingMeasure:
 
 
 def resized(measure: MixingMeasure, k: ArrayLike, in_place: bool = False) -> MixingMeasure:
-    """A start in the first k slots: the heaviest atoms, and empty copies if there are too few.
+    """A start in the first k slots: the heaviest atoms, and light copies if there are too few.
 
     Args:
         in_place: Whether the slots have constraints of their own, so that atoms cannot move.
@@ -89,7 +90,7 @@ def resized(measure: MixingMeasure, k: ArrayLike, in_place: bool = False) -> Mix
     order = slots if in_place else jnp.argsort(-weights)
     weights = jnp.where(slots < k, weights[order], 0)
     order = jnp.where(weights > 0, order, jnp.argmax(measure.weights))
-    weights = weights + (weights.sum() == 0) * (slots == 0)
+    weights = jnp.where((slots < k) & (weights == 0), _SPARE_WEIGHT, weights)
     return assemble(weights / weights.sum(), pick(measure.atoms, order), measure.domain)
 
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from mixot._arrays import cast, replaced, weighted_quantile_rows
+from mixot._bootstrap import _within
 from mixot._fit import fit
-from mixot._intake import read_rows
+from mixot._intake import read_rows, read_truncation
 from mixot.data import OBSERVED, Rows
 from mixot.kernels import Kernel
-from mixot.measure import MixingMeasure
 from mixot.methods import MLE, Method
 from mixot.mixture import Mixture
 from mixot.result import Fit
@@ -67,7 +67,9 @@ class Task(eqx.Module):
         """A fit that uses the first k slots. k may be traced."""
         data = {"weights": self.weights, "known": self.known, "live": self.orders <= k}
         options = self.options | search
-        return fit(self.x, self.kernel, self.max_k, method=self.method, **data, **options)
+        found = fit(self.x, self.kernel, self.max_k, method=self.method, **data, **options)
+        # Only the chosen fit keeps the rows.
+        return replaced(found, source=None)
 
     def summarised(self) -> "Task":
         """The task on a few nodes that stand for the rows, or itself if that would not serve."""
@@ -109,32 +111,20 @@ class Task(eqx.Module):
             known = {name: jnp.asarray(value)[index] for name, value in self.known.items()}
         # Missing cells stay missing, whatever is drawn for them.
         given = {name: value for name, value in known.items() if name != OBSERVED}
-        if self.options.get("truncation") is None:
+        weights, (window, _) = (
+            (place < n).astype(dtype),
+            read_truncation(self.options.get("truncation")),
+        )
+        if window is None:
             x = mixture.sample(key, length, known=given)
         else:
-            x = _sample_between(mixture, key, length, given, *self.options["truncation"])
-        weights = (place < n).astype(dtype)
+            x = _within(key, mixture, window, Rows(weights, weights, {}), given)
         if self.levels is not None and self.levels < length:
             x, index = jnp.unique(x, return_inverse=True, size=self.levels, fill_value=x[0])
             weights = jax.ops.segment_sum(weights, index, self.levels)
         return self.replace(x=x, weights=weights, known=known)
 
 
-def _sample_between(
-    mixture: Mixture, key: PRNGKeyArray, length: int, known: dict, lower: Any, upper: Any
-) -> Array:
-    dtype = mixture.measure.weights.dtype
-    lower, upper = -jnp.inf if lower is None else lower, jnp.inf if upper is None else upper
-    before = jnp.ceil(lower) - 1 if mixture.kernel.discrete else lower
-    low, high = (mixture.cdf(jnp.full(length, end, dtype), known=known) for end in (before, upper))
-    levels = low + (high - low) * jax.random.uniform(key, (length,), dtype, 1e-6, 1 - 1e-6)
-    return jnp.clip(mixture.quantile(levels, known=known), lower, upper).astype(dtype)
-
-
 def pick(batch: Any, index: ArrayLike | None) -> Any:
     """A member of a batch, by an index that may be traced. None makes a batch of one."""
     return jax.tree.map(lambda leaf: leaf[index], batch)
-
-
-def with_measure(fitted: Fit, measure: MixingMeasure) -> Fit:
-    return eqx.tree_at(lambda f: f.mixture.measure, fitted, measure)

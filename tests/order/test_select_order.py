@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from samples import draw, known_for, model
+from samples import assert_close, draw, known_for, model
 from scipy import special, stats
 
 import mixot as mx
@@ -66,6 +66,15 @@ def test_the_path_holds_each_order_with_its_bic():
     assert (np.diff(totals) > -1e-2).all() and selection.path.searched[2]
     assert selection.fit.converged and selection.fit.bic == selection.path.criterion[2]
     np.testing.assert_allclose(selection.measure.atoms["mean"], [0, 4, 8], atol=0.2)
+
+
+@slow
+def test_the_chosen_fit_has_the_standard_errors_of_a_plain_one():
+    x = clusters(3)
+    expected = mx.fit(x, NORMAL, 3, key=KEY).standard_errors
+    assert_close(select(x).fit.standard_errors, expected, 1e-2)
+    batch = jax.vmap(select)(x[None]).fit.standard_errors
+    assert_close(jax.tree.map(lambda errors: errors[0, :3], batch), expected, 1e-2)
 
 
 def test_scouting_chooses_as_the_whole_search_does():
