@@ -13,7 +13,8 @@ from mixot._arrays import as_numbers, is_concrete
 from mixot.measure import MixingMeasure
 from mixot.order._base import Choice, Criterion, compiled
 from mixot.order._needles import is_proper
-from mixot.order._search import SCOUT_STARTS, Explored, explore, resized, scout
+from mixot.order._resize import resized
+from mixot.order._search import SCOUT_STARTS, Explored, explore, scout
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 from mixot.status import require

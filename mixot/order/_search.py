@@ -14,12 +14,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from mixot._arrays import eps, matmul, safe_divide, select
-from mixot._density import mix
+from mixot._arrays import eps, select
 from mixot._fit import read_limits
-from mixot.data import Rows
 from mixot.measure import MixingMeasure, assemble
 from mixot.order._needles import is_proper
+from mixot.order._resize import resized, thinned
 from mixot.order._task import Task, pick
 from mixot.result import Fit
 
@@ -32,10 +31,9 @@ Score = Callable[[Fit, Int[Array, ""], Float[Array, " max_k"]], Float[Array, ""]
 SCOUT_STARTS = 3
 # The log-likelihood that a scout may leave ungained, near the leader and well past it, and that
 # a whole search may leave to the polish.
-_NEAR_SLACK, _FAR_SLACK, _SEARCH_SLACK = 0.02, 0.3, 1e-5
-_SPARE_WEIGHT = 1e-4
+_NEAR_SLACK, _FAR_SLACK, _SEARCH_SLACK = 0.02, 1.0, 1e-5
 # The kinds of fit, in their order of priority.
-_GROW, _PRUNE, _SEARCH, _POLISH = range(4)
+_GROW, _MERGE, _DROP, _SEARCH, _POLISH = range(5)
 
 
 class Explored(NamedTuple):
@@ -62,38 +60,6 @@ def _tolerance(task: Task, slack: ArrayLike) -> ArrayLike:
     return jnp.where(tolerance >= 0, jnp.maximum(tolerance, loose), tolerance)
 
 
-def _thinned(task: Task, fitted: Fit, k: Array) -> MixingMeasure:
-    """At most k atoms: of the two that share their rows most, the lighter gives up its weight."""
-    measure, slots = fitted.measure, jnp.arange(task.max_k)
-
-    def on_block(block: Rows) -> Float[Array, "max_k max_k"]:
-        logs = fitted.mixture.kernel.log_densities(measure.atoms, block.x, block.known)
-        shares = measure.weights[:, None] * mix(measure.weights, logs)[1]
-        return matmul(shares * block.weights, shares.T)
-
-    rows, weights = task.rows, measure.weights
-    overlap = rows.sum_over_blocks(on_block, rows.width(task.max_k))
-    overlap = safe_divide(overlap, jnp.sqrt(jnp.outer(jnp.diag(overlap), jnp.diag(overlap))))
-    lighter = (slots[:, None] != slots) & (weights[:, None] > 0) & (weights[:, None] <= weights)
-    giver, taker = jnp.divmod(jnp.argmax(jnp.where(lighter, overlap, -1)), task.max_k)
-    merged = weights.at[taker].add(weights[giver]).at[giver].set(0)
-    return assemble(jnp.where(measure.order > k, merged, weights), measure.atoms, measure.domain)
-
-
-def resized(measure: MixingMeasure, k: ArrayLike, in_place: bool = False) -> MixingMeasure:
-    """A start in the first k slots: the heaviest atoms, and light copies if there are too few.
-
-    Args:
-        in_place: Whether the slots have constraints of their own, so that atoms cannot move.
-    """
-    slots, weights = jnp.arange(measure.k), measure.weights
-    order = slots if in_place else jnp.argsort(-weights)
-    weights = jnp.where(slots < k, weights[order], 0)
-    order = jnp.where(weights > 0, order, jnp.argmax(measure.weights))
-    weights = jnp.where((slots < k) & (weights == 0), _SPARE_WEIGHT, weights)
-    return assemble(weights / weights.sum(), pick(measure.atoms, order), measure.domain)
-
-
 class _State(NamedTuple):
     """
     Attributes:
@@ -105,7 +71,7 @@ class _State(NamedTuple):
     fits: Fit
     proper: Bool[Array, " max_k"]
     scores: Float[Array, " max_k"]
-    due: Bool[Array, "4 max_k"]
+    due: Bool[Array, "kinds max_k"]
     searched: Bool[Array, " max_k"]
     polished: Bool[Array, " max_k"]
     news: Bool[Array, " max_k"]
@@ -158,7 +124,7 @@ def explore(
         return _plan(state, doubts | task.exhaustive) if thorough else state
 
     nowhere, zero = jnp.zeros(task.max_k, bool), jnp.zeros((), jnp.int32)
-    due = jnp.zeros((4, task.max_k), bool).at[_GROW].set(True)
+    due = jnp.zeros((_POLISH + 1, task.max_k), bool).at[_GROW].set(True)
     scores = jnp.zeros_like(blank.objective)
     start = _State(blank, nowhere, scores, due, nowhere, nowhere, nowhere, zero, zero)
     return _nested(jax.lax.while_loop(lambda state: state.due.any(), attempt, start))
@@ -180,17 +146,21 @@ def _fit(
     polishes: bool,
 ) -> Fit:
     """A fit of any kind. They differ only in traced values, so that the solver is compiled once."""
-    source = pick(_nested(state).fits, index + jnp.array([-1, 1, 0, 0])[kind])
+    source = pick(_nested(state).fits, index + jnp.array([-1, 1, 1, 0, 0])[kind])
     start, in_place = source.measure, bool({"fixed", "bounds"} & set(task.options))
     if polishes and not in_place:
         start = jax.lax.cond(
-            kind == _PRUNE, lambda: _thinned(rough, source, index + 1), lambda: start
+            (kind == _MERGE) | (kind == _DROP),
+            lambda: thinned(rough, source, index + 1, kind == _MERGE),
+            lambda: start,
         )
     start = select(state.turn == 0, _first_start(start), resized(start, index + 1, in_place))
     # A descent has one start: given others, `fit` would trade an outlier's atom for any optimum.
-    starts = jnp.array([SCOUT_STARTS, 1, task.options.get("starts", 0), 1])[kind]
+    starts = jnp.array([SCOUT_STARTS, 1, 1, task.options.get("starts", 0), 1])[kind]
     growing = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK)
-    slack = jnp.array([growing, _NEAR_SLACK, _SEARCH_SLACK, 0], task.weights.dtype)[kind]
+    slack = jnp.array([growing, _NEAR_SLACK, _NEAR_SLACK, _SEARCH_SLACK, 0], task.weights.dtype)[
+        kind
+    ]
 
     def searched() -> Fit:
         return scout(rough, index + 1, start, key, starts, slack)
@@ -212,7 +182,7 @@ def _plan(state: _State, doubts: Bool[Array, " max_k"]) -> _State:
     leads, beside = slots == state.leader, abs(slots - state.leader) == 1
     challenged = idle & state.news[state.leader]
     due = state.due.at[_GROW].max(challenged & (slots == state.leader + 1))
-    due = due.at[_PRUNE].max(challenged & (slots == state.leader - 1) & (slots > 0))
+    due = due.at[_MERGE : _DROP + 1].max(challenged & (slots == state.leader - 1) & (slots > 0))
     # Beside the leader, a scout that found only needles has shown nothing.
     doubts = (doubts | leads | (beside & ~state.proper)) & ~state.searched
     due = due.at[_SEARCH].max(~due.any() & doubts & (slots == jnp.argmax(doubts * (1 + leads))))

@@ -165,6 +165,18 @@ def test_missing_cells_censored_rows_and_a_background():
 
 
 @slow
+def test_every_key_finds_four_clusters_in_four_columns():
+    rng = np.random.default_rng(2)
+    for _ in range(6):
+        labels, means = rng.integers(4, size=2000), rng.normal(size=(4, 4))
+        means[:, 0] += 5 * np.arange(4)
+        factors = np.eye(4) + 0.25 * rng.normal(size=(4, 4, 4))
+        x = means[labels] + np.einsum("nij,nj->ni", factors[labels], rng.normal(size=(2000, 4)))
+        for key in jax.random.split(KEY, 10):
+            assert select(x, kernels.MultivariateNormal(), 9, key=key).k == 4
+
+
+@slow
 def test_it_chooses_among_covariance_structures():
     rng = np.random.default_rng(0)
     centres, noise = np.array([[0, 0], [7, 0], [0, 7]]), rng.normal(size=(2, 500, 2))
