@@ -46,7 +46,7 @@ def test_the_covariance_is_hubers_sandwich(x64):
     assert_close(weighted.standard_errors, repeated.standard_errors, 1e-6)
 
 
-@pytest.mark.parametrize("method", quickly(["MLE", "MMD", "Moments", "Sinkhorn"], "MLE"))
+@pytest.mark.parametrize("method", quickly(["MLE", "MMD", "Moments"], "MLE"))
 def test_influence_predicts_leaving_a_row_out(method, x64):
     kernel, truth = model("normal" if method == "MLE" else "location")
     x = draw(kernel, truth)

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float
 
@@ -19,10 +18,10 @@ if TYPE_CHECKING:
     from mixot.result import Fit
 
 # The loss is probed this many standard errors from the estimate, and close to it.
-_PROBES = np.array([-2, -0.2, 0.2, 2])
+_PROBES = -2, -0.2, 0.2, 2
 # The factors by which its slope out there may depart from a quadratic's: in the geometric mean
 # of the two sides, and on either side. A weight that fails shows overlap, and withholds them all.
-_OWN_LIMITS, _WEIGHT_LIMITS = np.array([1.2, 2.0]), np.array([1.1, 1.4])
+_OWN_LIMITS, _WEIGHT_LIMITS = (1.2, 2.0), (1.1, 1.4)
 
 
 class Wald(NamedTuple):
@@ -40,8 +39,10 @@ def wald(fit: "Fit", entries: Entries, level: Float[Array, ""]) -> Wald:
     full = ((fit.measure.weights > 0) == fit.source.constraints.in_use).all()
     regular = (fit.status == Status.CONVERGED) & full & jnp.isfinite(covariance.correlation).all()
     factors, k = _distortion(fit, entries, covariance), fit.measure.k
-    distinct = ((factors[:k] < _WEIGHT_LIMITS).all(1) | ~(covariance.errors[:k] > 0)).all()
-    holds = regular & distinct & (factors < _OWN_LIMITS).all(1)
+    distinct = (
+        (factors[:k] < jnp.array(_WEIGHT_LIMITS)).all(1) | ~(covariance.errors[:k] > 0)
+    ).all()
+    holds = regular & distinct & (factors < jnp.array(_OWN_LIMITS)).all(1)
     reach = (ndtri((1 + level) / 2) * covariance.errors).astype(centre.dtype)
     lower, upper = (
         jnp.clip(entries.moved(centre, side * reach), *entries.bounds(centre.dtype))
@@ -68,7 +69,7 @@ def _distortion(fit: "Fit", entries: Entries, covariance: Sandwich) -> Float[Arr
             measure = assemble(at.weights, at.atoms, None)
             return setup.problem.loss(parameters_of(setup, measure, at.background))
 
-        probes = _PROBES.astype(centre.dtype)
+        probes = jnp.array(_PROBES, centre.dtype)
         return jax.vmap(lambda t: jax.jvp(loss, (t,), (jnp.ones_like(t),))[1])(probes)
 
     far_left, left, right, far_right = over_entries(slopes, lines, rows).T
