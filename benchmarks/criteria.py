@@ -30,14 +30,9 @@ def counts(rng, places):
     return rng.poisson((2 + places / 2) ** 2).astype(float)
 
 
-def in_the_plane(rng, places):
-    return np.outer(places, [0.8, 0.6]) + rng.normal(size=(len(places), 2))
-
-
 MODELS = {
     "Normal": (kernels.Normal(), on_the_line),
     "Poisson": (kernels.Poisson(), counts),
-    "MultivariateNormal": (kernels.MultivariateNormal(), in_the_plane),
 }
 
 

@@ -74,5 +74,4 @@ def rows():
         sets, criteria = draw(size, columns, DATA_SETS), {"BIC, k = 1 to 9": mx.order.BIC()}
         yield from compare(sets, criteria, BY_BIC, lambda chosen: chosen.fit.bic, 2)
     tests = {"Bootstrap": mx.order.Bootstrap(), "Bootstrap, risk=0": mx.order.Bootstrap(risk=0)}
-    for size, columns in [(1000, 1), (500, 2)]:
-        yield from compare(draw(size, columns, 2), tests, BY_BOOTSTRAP, lambda chosen: chosen.k, 10)
+    yield from compare(draw(1000, 1, 2), tests, BY_BOOTSTRAP, lambda chosen: chosen.k, 10)
