@@ -45,7 +45,7 @@ def bootstrap(
         kind: `"weighted"` gives each row a random exponential weight, and `"parametric"` draws
             new rows from the fitted mixture.
         groups: A label for each row. Rows of one group, which may be dependent, share a weight.
-            Traced labels must be integers from 0 to n - 1.
+            Traced labels must be integers.
         search: Whether each refit searches for its best optimum, or only descends from the fit.
     """
     if not isinstance(fit, Fit) or fit.status.ndim:
@@ -88,9 +88,12 @@ def _reweighted(fit: Fit, groups: Any) -> Resampler:
     rows = cast(padded(rows), dtype)
 
     def resample(key: PRNGKeyArray) -> Rows:
-        factors = jax.random.exponential(key, (rows.size,), dtype)
-        if labels is not None:
-            factors = factors[jnp.pad(labels, (0, rows.size - len(labels)))]
+        if labels is None:
+            factors = jax.random.exponential(key, (rows.size,), dtype)
+        else:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, labels)
+            factors = jax.vmap(lambda key: jax.random.exponential(key, (), dtype))(keys)
+            factors = jnp.pad(factors, (0, rows.size - len(labels)))
         return _scaled(rows, rows.weights * factors)
 
     return resample
@@ -112,6 +115,8 @@ def _read_groups(groups: Any, n: int) -> Any:
     if labels.shape != (n,):
         raise ValueError(f"groups has shape {labels.shape}, but the fit has {n} rows.")
     if not is_concrete(labels):
+        if not jnp.issubdtype(labels.dtype, jnp.integer):
+            raise TypeError(f"Traced groups must be integers, not {labels.dtype}.")
         return labels
     numbers: dict[Any, int] = {}
     for row, label in enumerate(labels.tolist()):

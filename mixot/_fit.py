@@ -54,7 +54,7 @@ def fit(
     init: MixingMeasure | None = None,
     max_steps: int | None = None,
     tolerance: float | None = None,
-    damping: ArrayLike | None = None,
+    damping: Any = None,
 ) -> Fit:
     """Estimate a mixing measure with at most k atoms.
 
@@ -83,7 +83,7 @@ def fit(
         init: A measure to start from. Alone it is the only start, and its order is kept.
         max_steps: The most steps from one start.
         tolerance: The stationarity that counts as converged. The default follows the dtype.
-        damping: Makes derivatives finite at any result, and shrinks them a little. Try 0.01.
+        damping: Makes derivatives finite at any result, and shrinks them a little. Try 0.1.
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be an instance such as kernels.Normal(), not {kernel!r}.")
@@ -112,6 +112,8 @@ def fit(
         stream, (x, weights, known) = survey(x, kernel, weights, known, window, background)
     rows, readable = read_rows(x, kernel, weights, known, window, background, method.is_likelihood)
     kernel = model = kernel.sized_for_rows(rows.x, rows.known)
+    if is_concrete(rows.known, rows.weights):
+        kernel.check_design(rows)
     if weighting == "sampling":
         scale = (rows.weights > 0).sum(dtype=rows.weights.dtype) / rows.weights.sum()
         rows = Rows(rows.x, rows.weights * scale, rows.known)
@@ -126,7 +128,7 @@ def fit(
     )
     limits, bounded = read_limits(tolerance, max_steps, rows.x.dtype, method, optimizer)
     sound &= ordered & feasible & bounded & method.validate(model, rows, k)
-    empty = None
+    empty: Any = None
     if init is not None:
         init, inside = conform(init, domain, "init")
         if init.weights.shape != (k,):

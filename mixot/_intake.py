@@ -44,6 +44,7 @@ def read_rows(
         masks: Whether traced rows should carry a mask of their missing cells, if that is cheap.
         whole: False for one block of the data, which is only checked row by row, and not rounded.
     """
+    kernel.check_labels(list(getattr(x, "columns", ())))
     intervals = x if isinstance(x, Intervals) else None
     x = _shape_rows(as_numbers(x, "x") if intervals is None else intervals.lower, kernel)
     known = read_known(known, kernel, x.shape[:1], x.shape[1:])

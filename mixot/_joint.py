@@ -1,10 +1,12 @@
 """A mixture with a background, as a plain mixture with one more atom."""
 # pyright: reportIncompatibleVariableOverride=false, reportIncompatibleMethodOverride=false
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mixot._arrays import safe_divide, select
@@ -62,6 +64,7 @@ class WithBackground(Kernel):
     discrete, period, feature = map(_delegate, ("discrete", "period", "feature"))
     columns, row_shape, cluster_width = map(_delegate, ("columns", "row_shape", "cluster_width"))
     has_density, has_em, collapses = map(_delegate, ("has_density", "has_em", "collapses"))
+    discrete_columns, check_labels = _delegate("discrete_columns"), _delegate("check_labels")
     has_background = heavy_tailed = True
     has_cdf, marginalises = map(_in_both, ("has_cdf", "marginalises"))
     # A background may have steps, which a summary would blur.
@@ -79,7 +82,9 @@ class WithBackground(Kernel):
         return joint_domain(self.kernel.domain(shape))
 
     def support(self, x: Any, known: dict[str, Any]) -> dict[str, Any]:
-        covered = self.background.covers(x)
+        covered = self.background.covers(x) | (x != x)
+        if math.prod(self.background._shape) > 1:
+            covered = (covered | ~known.get(OBSERVED, np.True_)).all(-1, keepdims=True)
         return {text: holds | covered for text, holds in self.kernel.support(x, known).items()}
 
     def rkhs_points(self, bandwidth: Array, x: Array, y: Array, known: Known) -> Scalar:

@@ -53,6 +53,7 @@ def report(setup: Setup, solution: Solution, terms: Float[Array, " 2"] | None = 
         measure = jax.tree.map(lambda leaf: leaf[order], measure)
     measure, background_weight = jax.tree.map(lambda a: a * poison, (measure, background_weight))
     requires = tuple(name for name in kernel.known_names if name in request.rows.known)
+    unseen = 0 if constraints.constrained else kernel.unseen_outcomes * frame.live.sum()
     return Fit(
         mixture=Mixture(
             kernel,
@@ -65,7 +66,7 @@ def report(setup: Setup, solution: Solution, terms: Float[Array, " 2"] | None = 
         objective=value * method.unit * poison,
         log_likelihood=frame.count * (log_density - log_jacobian) * poison,
         n=frame.count,
-        parameter_count=constraints.parameter_count(dtype),
+        parameter_count=constraints.parameter_count(dtype) - unseen,
         stationarity=solution.stationarity,
         steps=solution.steps,
         starts=solution.starts,

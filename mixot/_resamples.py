@@ -106,4 +106,9 @@ def _spread(refits: Bootstrap, level: Any) -> tuple[Vector, Vector, Vector]:
     size = jnp.nanmax(abs(gaps), 0)
     errors = size * jnp.nanstd(gaps / jnp.where(size > 0, size, 1), 0, ddof=1)
     lower, upper = jnp.nanquantile(values, jnp.stack([1 - level, 1 + level]) / 2, 0)
-    return jnp.where(entries.fixed(centre.dtype), 0, errors), lower, upper
+    # An entry that never moved rests on a bound, which does not make it certain.
+    fixed = entries.fixed(centre.dtype)
+    errors, lower, upper = (
+        jnp.where(fixed | (size > 0), a, jnp.nan) for a in (errors, lower, upper)
+    )
+    return jnp.where(fixed, 0, errors), lower, upper

@@ -11,13 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mixot._arrays import frozen, push, weighted_quantile_rows
+from mixot._arrays import frozen, matmul, push, weighted_quantile_rows
 from mixot._density import mix
 from mixot.data import Known
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
+
+# The least number of draws in which to look for rows between the components.
+_PROBES = 4096
 
 
 class Law(NamedTuple):
@@ -55,10 +58,26 @@ def _sample_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     over_rows = jax.vmap(jax.jacfwd(_levels, 2), (None, None, 0, 0))
     change = push(lambda law: levels(law, x), law, tangent)
+    change *= jnp.where(_is_bridged(*frozen((law, x))), 1, jnp.nan).astype(x.dtype)
     slopes = over_rows(law.kernel, law.measure, x, law.known).reshape(*change.shape, -1)
     if change.shape[1] == 1:
         return x, -(change / slopes[:, 0]).reshape(x.shape)
     return x, -solve_triangular(slopes, change[..., None], lower=True)[..., 0]
+
+
+def _is_bridged(law: Law, x: Array) -> Bool[Array, ""]:
+    """Whether draws fall between the components, since only those carry the weights' derivative."""
+    if len(x) < _PROBES:
+        known = jax.tree.map(lambda a: a[np.arange(_PROBES) % len(x)], law.known)
+        law = law._replace(known=known)
+        x = _draw(law, jax.random.key(0), _PROBES)
+    weights, k = law.measure.weights, law.measure.k
+    _, ratios = mix(weights, law.kernel.log_densities(law.measure.atoms, x, law.known))
+    shared = matmul(ratios, ratios.T) * jnp.maximum(weights, weights[:, None])
+    linked = ((shared > 0.1) | np.eye(k, dtype=bool)).astype(x.dtype)
+    for _ in range((k - 1).bit_length()):
+        linked = jnp.minimum(matmul(linked, linked), 1)
+    return (linked > 0).all()
 
 
 def _levels(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Float[Array, " d"]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from mixot._arrays import cast, frozen
+from mixot._arrays import cast, eps, frozen
 from mixot._joint import WithBackground, join
 from mixot.background import Background
 from mixot.data import Rows
@@ -106,6 +106,10 @@ def parameters_of(setup: Setup, measure: MixingMeasure, background: Array | None
     """The solver's parameters for a feasible measure in the user's units."""
     space, measure = setup.problem.space, _standardised(setup.frame, measure, background)
     parameters = space.layout.gather(space.layout.tabulate(measure.weights, measure.atoms))
+    # The round trip may have left a value an ulp off its bound.
+    for bound in (space.lower, space.upper):
+        on_it = abs(parameters - bound) < 4 * eps(parameters) * abs(parameters)
+        parameters = jnp.where(on_it, bound, parameters)
     return jnp.clip(parameters, space.lower_at(parameters), space.upper)
 
 

@@ -156,6 +156,7 @@ def fit_stream(request: Request, reader: Reader) -> Fit:
         raise NotImplementedError(
             "A stream takes no optimizer=, and cannot be fitted under a transform."
         )
+    request.method.require_pair(request.kernel, reader.with_mask(request.rows))
     setup = _prepare(request)
     problem, plan, method = setup.problem, setup.plan, setup.problem.method
 

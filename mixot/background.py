@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from mixot._arrays import as_numbers, eps, principal, replaced
+from mixot._arrays import as_numbers, eps, is_concrete, principal, replaced
 from mixot._closure import Closure
-from mixot.data import Known, Rows, observed_only
+from mixot.data import LOWER, UPPER, Known, Rows, observed_only
 from mixot.domains import Atom, Real
 from mixot.kernels._base import Kernel, Scalar, Shape
 from mixot.kernels._masses import LOG_ZERO
@@ -84,7 +84,10 @@ class Uniform(Background):
     def validate(self) -> Any:
         ends, valid = self._cell_values(), True
         for end in ends:
-            valid &= require(abs(end) < np.inf, "A uniform background needs finite ends.")
+            valid &= require(
+                abs(end) < np.inf,
+                "A uniform background needs finite ends. Give them if any interval is open.",
+            )
         if len(ends) == 2:
             wide = ends[0] < ends[1] + np.squeeze(self._whole)
             valid &= require(wide, "A uniform background needs lower < upper in every column.")
@@ -93,18 +96,26 @@ class Uniform(Background):
     def beside(self, kernel: Kernel, shape: Shape) -> Self:
         if kernel.period and not self._cell_values():
             return type(self)(-kernel.period / 2, kernel.period / 2).beside(kernel, shape)
-        return super().beside(kernel, shape)
+        return super().beside(kernel, shape)._on_lattice()
 
     def calibrated(self, rows: Rows) -> Self:
         xp: Any = np if isinstance(rows.x, np.ndarray) else jnp
         counted = (rows.weights > 0).reshape(-1, *(1,) * len(self._shape))
-        lower = (
-            xp.min(rows.x, 0, where=counted, initial=np.inf) if self.lower is None else self.lower
-        )
-        upper = (
-            xp.max(rows.x, 0, where=counted, initial=-np.inf) if self.upper is None else self.upper
-        )
-        return replaced(self, lower=xp.asarray(lower), upper=xp.asarray(upper))
+        lower, upper = self.lower, self.upper
+        if lower is None:
+            lower = xp.min(rows.known.get(LOWER, rows.x), 0, where=counted, initial=np.inf)
+        if upper is None:
+            upper = xp.max(rows.known.get(UPPER, rows.x), 0, where=counted, initial=-np.inf)
+        return replaced(self, lower=xp.asarray(lower), upper=xp.asarray(upper))._on_lattice()
+
+    def _on_lattice(self) -> Self:
+        """The ends of discrete columns, moved inwards to whole numbers."""
+        if not np.any(self._whole) or self.lower is None or self.upper is None:
+            return self
+        xp: Any = np if is_concrete(self.lower, self.upper) else jnp
+        whole = np.squeeze(self._whole)
+        lower = xp.where(whole, xp.ceil(self.lower), self.lower)
+        return replaced(self, lower=lower, upper=xp.where(whole, xp.floor(self.upper), self.upper))
 
     def in_units(self, shift: Array, scale: Array) -> Self:
         return replaced(

@@ -157,6 +157,7 @@ class Mixture(eqx.Module):
         return known
 
     def _over_rows(self, function: RowFunction, x: Any, known: Any) -> PyTree[Array]:
+        self.kernel.check_labels(list(getattr(x, "columns", ())))
         intervals = x if isinstance(x, Intervals) and function is not _cdf else None
         if intervals is not None:
             self._require_line("Intervals")

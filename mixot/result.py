@@ -89,7 +89,7 @@ class Fit(eqx.Module):
         return calls.intervals(self, level)[1:]
 
     def influence(self) -> Estimates:
-        """The derivative in each row's weight. Leaving a row out takes about that much away."""
+        """The derivative in each row's weight. A row of weight one adds about that much."""
         return calls.influences(self)
 
     def summary(self, level: float = 0.95) -> Summary:

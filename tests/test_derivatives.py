@@ -184,6 +184,36 @@ def test_a_large_model_is_differentiated_without_its_hessian(order):
 
 
 @pytest.mark.slow
+def test_a_large_model_follows_a_bound_on_its_weights():
+    means = np.outer([-1, 0, 1], np.ones(11))
+    x = normals((20, means[0], 1), (100, means[1], 1), (120, means[2], 1))
+    start = mx.MixingMeasure(np.ones(3) / 3, {"mean": means, "covariance": np.ones((3, 11))})
+
+    def fit(weights, least):
+        options = {"init": start, "weights": weights, "min_weight": least, "tolerance": 1e-12}
+        return outputs(mx.fit(x, kernels.MultivariateNormal("diag"), 3, **options))
+
+    assert_matches_differences(fit, (np.ones(240), 0.15))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["penalties", "epsilon", "rkhs"])
+def test_a_methods_own_parameters(name):
+    kernel, truth = model("normal")
+    x = draw(kernel, truth, 100)
+    method = {
+        "penalties": lambda a, b: mx.MLE([mx.penalties.Weights(a), mx.penalties.Variances(b, a)]),
+        "epsilon": lambda a, b: mx.Sinkhorn(a * b),
+        "rkhs": lambda a, b: mx.MMD(rkhs=mx.rkhs.Gaussian(a) + b * mx.rkhs.Gaussian()),
+    }[name]
+
+    def fit(*own):
+        return outputs(mx.fit(x, kernel, 2, init=truth, method=method(*own), tolerance=1e-12))
+
+    assert_matches_differences(fit, (2.0, 0.5))
+
+
+@pytest.mark.slow
 def test_a_large_singular_model_has_no_derivative():
     """Two columns of answers cannot identify three classes."""
     table = np.stack(np.meshgrid(np.arange(2), np.arange(20)), -1).reshape(-1, 2)

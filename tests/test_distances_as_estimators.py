@@ -147,6 +147,24 @@ def test_hellinger_on_counts_compares_probabilities_with_frequencies(x64):
     oracles.assert_local_minimum(loss, fit.measure)
 
 
+@pytest.mark.slow
+def test_hellinger_on_counts_that_seldom_recur_has_no_bias():
+    kernel = kernels.NegativeBinomial()
+    truth = mx.MixingMeasure([0.3, 0.7], {"mean": [1e3, 1e4], "size": [10, 10]})
+    for seed in range(4):
+        x = draw(kernel, truth, 300, seed)
+        G = mx.fit(x, kernel, 2, key=KEY, method=mx.Hellinger()).measure
+        assert float(G.weights[0]) == pytest.approx(np.mean(x < 2800), abs=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["MMD", "KS", "Hellinger"])
+def test_a_least_weight_keeps_atoms_from_a_cluster_of_outliers(method):
+    x = normals((760, -1.5, 1), (1140, 1.5, 1), (100, 50, 1))
+    fit = mx.fit(x, kernels.Normal(), 2, key=KEY, method=getattr(mx, method)(), min_weight=0.1)
+    np.testing.assert_allclose(fit.measure.atoms["mean"], [-1.5, 1.5], atol=0.5)
+
+
 def test_hellinger_on_the_line_tends_to_the_distance_between_densities(x64):
     kernel, G = model("normal")
     x = stats.norm(0, 2).ppf((np.arange(20_000) + 0.5) / 20_000)

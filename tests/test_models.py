@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import oracles
+import pandas as pd
 import pytest
 from samples import KEY, assert_close, draw, known_for, model, normals, quickly
 from scipy import special, stats
@@ -264,6 +265,12 @@ def test_categorical_columns_count_their_own_levels(x64):
     assert_close(fit.log_likelihood, counts @ np.log(counts / 200), 1e-9)
 
 
+@slow
+def test_codes_that_start_at_one_add_no_parameters():
+    x = np.random.default_rng(0).integers(1, [3, 5], (200, 2))
+    assert mx.fit(x, kernels.Categorical(), 3, key=KEY, starts=1).parameter_count == 14
+
+
 def test_two_patterns_are_two_classes():
     x = np.repeat([[0, 0, 0], [1, 1, 1]], 50, 0)
     G = mx.fit(x, kernels.Bernoulli(), 4, key=KEY).measure
@@ -448,6 +455,38 @@ def test_a_stream_gives_the_fit_of_all_its_rows(case, x64):
     assert_close((streamed.log_likelihood, streamed.n), (whole.log_likelihood, whole.n), 1e-7)
 
 
+@slow
+@pytest.mark.parametrize("method", [mx.MMD(), mx.MLE(penalties.Variances())], ids=["MMD", "MLE"])
+@pytest.mark.parametrize("slopes", [(3, 5), (-2, 2)])
+def test_a_regressions_defaults_follow_its_noise_and_not_its_responses(method, slopes):
+    rng = np.random.default_rng(0)
+    z, first = rng.uniform(-20, 80, (500, 2)), np.arange(500) < 200
+    y = np.where(first, 10 + slopes[0] * z[:, 0], 50 + slopes[1] * z[:, 0]) + rng.normal(size=500)
+    G = mx.fit(y, kernels.Regression(), 2, key=KEY, method=method, known={"covariates": z}).measure
+    np.testing.assert_allclose(G.atoms["slopes"], np.c_[slopes, [0, 0]], atol=0.02)
+    np.testing.assert_allclose(G.atoms["variance"], 1, atol=0.35)
+
+
+@slow
+def test_a_uniform_background_spans_the_intervals():
+    counts, edges = np.histogram(np.append(normals((700, 5, 1)), np.arange(300) / 15), 10, (0, 20))
+    rows, options = mx.Intervals(edges[:-1], edges[1:]), {"key": KEY, "weights": counts}
+    fit = mx.fit(rows, kernels.Normal(), 1, background=background.Uniform(), **options)
+    assert float(fit.background_weight) == pytest.approx(0.3, abs=0.01)
+    assert (fit.mixture.background.lower, fit.mixture.background.upper) == (0, 20)
+
+
+def test_a_uniform_background_on_counts_sums_to_one():
+    options = {"background": background.Uniform(-0.5, 10.5), "background_weight": 0.5}
+    mixture = mx.Mixture(*model("poisson"), **options)
+    assert np.exp(mixture.log_prob(np.arange(50))).sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_users_known_values_cannot_pose_as_censoring():
+    with pytest.raises(ValueError, match="meaning of their own"):
+        kernels.Custom(domains.Real(), lambda x, atom, lower: 0.0, known="lower")
+
+
 GAMMA, COUNTS = kernels.Gamma(), kernels.Poisson()
 
 
@@ -476,6 +515,25 @@ GAMMA, COUNTS = kernels.Gamma(), kernels.Poisson()
         ([1, 2], COUNTS, {"method": mx.MLE(penalties.Variances())}, "variance or a scale"),
         ([1, 2], COUNTS, {"background": background.Uniform(), "method": mx.MMD()}, "background"),
         ([3.0, 3.0], GAMMA, {"background": background.Uniform()}, "lower < upper"),
+        (mx.Intervals([1, 2], [1, np.inf]), GAMMA, {"background": background.Uniform()}, "open"),
+        (
+            [[1.0, 2], [0, 0], [0, 3]],
+            kernels.Independent([GAMMA, GAMMA]),
+            {"background": background.PointMass()},
+            "positive.*Row 2",
+        ),
+        (
+            pd.DataFrame({"age": [30, 50], "visits": [1, 2]}),
+            kernels.Independent({"visits": COUNTS, "age": GAMMA}),
+            {},
+            "same order",
+        ),
+        (
+            [1.0, 2, 4, 3],
+            kernels.Regression(),
+            {"known": {"covariates": [[0, 1], [1, 1], [2, 1], [5, 1]]}},
+            "Covariate 1 is constant",
+        ),
         (mx.Stream([[1, 2], [3, -1]]), COUNTS, {}, "block 1.*negative"),
     ],
 )

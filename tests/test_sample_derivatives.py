@@ -81,6 +81,17 @@ def test_draws_without_a_derivative_raise(name, cause):
         jax.grad(mean)(0.4)
 
 
+def test_no_derivative_in_the_weights_comes_back_across_a_gap():
+    @jax.jit
+    @jax.grad
+    def mean(p, half):
+        G = mx.MixingMeasure(jnp.array([p, 1 - p]), jnp.array([-half, half]))
+        return mx.Mixture(kernels.NormalLocation(), G).sample(KEY, N).mean()
+
+    assert float(mean(0.4, 2.0)) == pytest.approx(-4, rel=0.05)
+    assert np.isnan(mean(0.4, 6.0))
+
+
 @pytest.mark.slow
 def test_a_whole_experiment_is_differentiated():
     """The expected squared error of a weight is about p (1 - p) / n, over what overlap costs."""

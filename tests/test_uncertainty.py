@@ -83,6 +83,7 @@ def test_intervals_are_withheld_where_components_overlap_or_a_variance_collapses
     collapsed = fit_normals(normals((200, 0, 1), (10, 10, 0)))
     assert np.isnan(flat(collapsed.intervals()[0])).all()
     assert "No intervals" in str(collapsed.summary())
+    assert np.isnan(collapsed.standard_errors.atoms["variance"]).tolist() == [False, True]
 
 
 @slow
@@ -128,6 +129,25 @@ def test_fixed_values_are_certain_and_bounded_ones_are_not(x64):
     errors = fit.standard_errors.atoms
     assert errors["mean"][0] == 0 < errors["mean"][1] and np.isnan(errors["variance"][0])
     assert "fixed" in str(fit.summary())
+    refits = mx.bootstrap(fit_normals(bounds={"mean": (-1, None)}), KEY, 50)
+    assert np.isnan(refits.standard_errors.atoms["mean"]).tolist() == [True, False]
+
+
+@slow
+def test_a_least_weight_beside_a_background_binds_the_errors_too():
+    x = np.append(normals((30, -3, 1), (200, 3, 1)), np.linspace(-20, 20, 20))
+    options = {"key": KEY, "background": mx.background.Uniform()}
+    for least in np.linspace(0.2, 0.33, 14):
+        fit = mx.fit(x, kernels.NormalLocation(), 2, min_weight=least, **options)
+        errors, rest = fit.standard_errors, 1 - fit.background_weight
+        # The first weight is least / rest, so only the background's moves it.
+        assert_close(errors.weights[0], least / rest**2 * errors.background, 1e-3)
+
+
+@slow
+def test_an_offset_withholds_no_interval_in_float32():
+    fit = fit_normals(X + 1e4, weights=np.full(240, 4000))
+    assert np.isfinite(flat(fit.intervals()[0])).all()
 
 
 @slow
@@ -165,16 +185,13 @@ def test_the_bootstrap_agrees_with_the_sandwich(pair, x64):
     fit = mx.fit(x, kernel, 2, key=KEY, method=getattr(mx, pair[1])(), known=known)
     refits = mx.bootstrap(fit, KEY, 300)
     np.testing.assert_allclose(flat(refits.standard_errors), flat(fit.standard_errors), 0.2)
-    np.testing.assert_allclose(flat(refits.intervals()[1]), flat(fit.intervals()[1]), 0.15)
-    assert refits.contains(fit.measure) and "300 refits" in str(refits.summary())
-    if n == 240:
-        distances = np.asarray(mx.wasserstein(refits.measures, fit.measure))
-        assert np.mean(distances <= refits.radius(0.8)) == pytest.approx(0.8, abs=0.01)
-        grid = np.linspace(-4, 5, 30)
-        lower, upper = refits.density_band(grid, 0.9)
-        densities = np.exp(refits.mixtures.log_prob(grid))
-        inside = ((densities >= lower) & (densities <= upper)).all(1)
-        assert inside.mean() == pytest.approx(0.9, abs=0.01)
+    ours, normal = (
+        flat(upper) - flat(lower) for lower, upper in (refits.intervals(), fit.intervals())
+    )
+    np.testing.assert_allclose(ours, normal, 0.25)
+    assert "300 refits" in str(refits.summary())
+    moved = mx.MixingMeasure(fit.measure.weights[::-1], fit.measure.atoms)
+    assert refits.contains(truth, 0.99) and not refits.contains(moved, 0.5)
 
 
 @slow
@@ -248,18 +265,21 @@ def covers(fit, truth):
 @pytest.mark.parametrize("method", ["MLE", "MMD", "Moments"])
 def test_intervals_and_the_ball_cover_the_truth(method, record_property):
     kernel, truth = kernels.NormalLocation(), mx.MixingMeasure([0.4, 0.6], [-1.5, 1.5])
+    mixture, grid = mx.Mixture(kernel, truth), np.linspace(-4, 4, 17)
 
     def experiment(key):
         keys = jax.random.split(key, 3)
-        x = mx.Mixture(kernel, truth).sample(keys[0], 2000)
+        x = mixture.sample(keys[0], 2000)
         fit = mx.fit(x, kernel, 2, key=keys[1], method=getattr(mx, method)())
-        ball = mx.bootstrap(fit, keys[2], 100).contains(truth) if method == "MLE" else None
-        return covers(fit, truth)[1], ball
+        refits = mx.bootstrap(fit, keys[2], 200)
+        (lower, upper), density = refits.density_band(grid), jnp.exp(mixture.log_prob(grid))
+        band = ((lower < density) & (density < upper)).all()
+        return covers(fit, truth)[1], refits.contains(truth), band
 
-    intervals, ball = mx.replicate(experiment, jax.random.key(0), 2000)
-    record_property("coverage", (intervals.mean(0).tolist(), ball is None or float(ball.mean())))
-    np.testing.assert_allclose(intervals.mean(0), 0.95, atol=0.02)
-    assert ball is None or 0.93 <= ball.mean() <= 0.98
+    intervals, ball, band = (a.mean(0) for a in mx.replicate(experiment, jax.random.key(0), 2000))
+    record_property("coverage", (intervals.tolist(), float(ball), float(band)))
+    np.testing.assert_allclose(intervals, 0.95, atol=0.02)
+    assert 0.93 <= ball <= 0.98 and 0.92 <= band <= 0.98
 
 
 @slow

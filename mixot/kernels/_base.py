@@ -152,6 +152,17 @@ class Kernel(eqx.Module):
             )
         return (columns,) if columns > 1 else ()
 
+    def check_labels(self, labels: list[Any]) -> None:
+        """Raise if a frame's column names show that its columns are in the wrong order."""
+
+    def check_design(self, rows: Rows) -> None:
+        """Raise if the concrete known values of a whole data set leave a parameter open."""
+
+    @property
+    def unseen_outcomes(self) -> int:
+        """The probabilities in an atom that are no parameters, as their codes never occur."""
+        return 0
+
     def columns_of(self, atom: Atom) -> int:
         """The number of columns in a row that is drawn from `atom`."""
         return self.columns
@@ -222,6 +233,10 @@ class Kernel(eqx.Module):
     def noise_scale(self) -> Array | None:
         """The standard deviation of every component, if the kernel fixes it."""
         return None
+
+    def deviations(self, rows: Rows) -> Array:
+        """The `feature` of each row, less any trend in its known values."""
+        return self.feature(rows.x, rows.known)
 
     def cluster_width(self, rows: Rows) -> Array:
         """A length in each column over which the density changes, to set bandwidths."""

@@ -112,6 +112,7 @@ class Categorical(_Outcomes):
     """
 
     levels: int | tuple[int, ...] | None = eqx.field(static=True)
+    unseen: int = eqx.field(static=True, repr=False)
 
     def __init__(self, levels: int | Sequence[int] | None = None):
         if levels is not None:
@@ -119,7 +120,11 @@ class Categorical(_Outcomes):
             if not all(1 <= count <= MAX_LEVELS for count in each):
                 raise ValueError(f"levels must be from 1 to {MAX_LEVELS}, not {levels}.")
             levels = tuple(each) if len(each) > 1 else each[0]
-        self.levels = levels
+        self.levels, self.unseen = levels, 0
+
+    @property
+    def unseen_outcomes(self) -> int:
+        return self.unseen
 
     @property
     def _most(self) -> int:
@@ -145,7 +150,9 @@ class Categorical(_Outcomes):
         if not is_concrete(x):
             raise ValueError("Categorical needs levels= when x is traced.")
         largest = np.max(x, 0, where=np.isfinite(x), initial=0)
-        return type(self)(np.minimum(largest, MAX_LEVELS - 1).astype(int) + 1)
+        levels = np.minimum(largest, MAX_LEVELS - 1).astype(int) + 1
+        seen = sum(len(np.unique(own[np.isfinite(own)])) for own in x.reshape(len(x), -1).T)
+        return replaced(type(self)(levels), unseen=int(np.sum(levels)) - seen)
 
     def sized_for_atom(self, atom: Array) -> Self:
         shape = jax.tree.leaves(atom)[0].shape

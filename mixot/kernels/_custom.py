@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from mixot._closure import Closure
-from mixot.data import Known
+from mixot.data import LOWER, OBSERVED, SEEDS, UPPER, Known
 from mixot.domains import Atom, Domain, Record
 from mixot.kernels import _expectations, _masses
 from mixot.kernels._base import Kernel, Scalar, Shape
+
+_RESERVED = {LOWER, UPPER, OBSERVED, SEEDS, "scale", "offset"}
 
 
 class Custom(Kernel):
@@ -64,6 +66,10 @@ class Custom(Kernel):
         self.width, self.whole = columns, discrete
         self.ends = float(support[0]), float(support[1])
         self.names = (known,) if isinstance(known, str) else tuple(known)
+        if taken := sorted(set(self.names) & _RESERVED):
+            raise ValueError(
+                f"The names {taken} have a meaning of their own in known=. Use others."
+            )
 
     heavy_tailed = True
     discrete = property(lambda self: self.whole)  # pyright: ignore

@@ -19,7 +19,7 @@ class Independent(Kernel):
     """Columns of different families, which are independent given the atom.
 
     Atoms are a dict with each column's own atoms, under its name or its position. A known value
-    has an entry for each cell, which the columns that do not take it ignore.
+    has a finite entry for each cell, which the columns that do not take it ignore.
 
     Args:
         kernels: One kernel for each column of x, in their order: a list, or a dict by name.
@@ -42,6 +42,17 @@ class Independent(Kernel):
                     f"Column {name!r} needs a kernel of one column, not {kernel.name}."
                 )
         self.names, self.kernels = tuple(named), tuple(named.values())
+
+    def check_labels(self, labels: list[Any]) -> None:
+        if set(labels) == set(self.names) and tuple(labels) != self.names:
+            raise ValueError(
+                f"The columns of x are {labels}, but the kernel's are {list(self.names)}. "
+                "Put them in the same order."
+            )
+
+    @property
+    def unseen_outcomes(self) -> int:
+        return sum(kernel.unseen_outcomes for kernel in self.kernels)
 
     def _each(self, function: Callable[..., Any], *cells: Any, atoms: tuple = ()) -> list[Any]:
         """`function(kernel, *its cells, *its atoms)` for each column."""

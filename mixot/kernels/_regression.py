@@ -4,17 +4,21 @@ from typing import Any, Literal, Self, get_args
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import logit, ndtr, ndtri
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mixot._arrays import diagonal, frozen, matmul, replaced, safe_divide
 from mixot._linalg import solve_definite
+from mixot._spread import local_spread
 from mixot.data import COVARIATES, LOWER, UPPER, Known, Rows
 from mixot.domains import Atom, Between, NonNegative, Positive, Real, Record
 from mixot.kernels._base import Kernel, Scalar, Shape, Symmetry
+from mixot.kernels._categorical import Categorical
 from mixot.kernels._gaussian import GaussianKernel
 from mixot.kernels._line import Line
 from mixot.kernels._normal import Normal
+from mixot.kernels._pilot import LINES, pilot_residuals
 from mixot.kernels._special import capped
 
 Link = Literal["identity", "log", "logit", "probit", "cloglog"]
@@ -55,6 +59,7 @@ class Regression(Kernel):
         if not isinstance(self.family, Kernel):
             raise TypeError(f"family must be a kernel such as kernels.Poisson(), not {family!r}.")
         plain = COVARIATES not in self.family.known_names and self.family.has_density
+        plain &= not isinstance(self.family, Categorical)
         centre = plain and not self.family.row_shape(1) and self.family.centre_and_rest()[0]
         if not isinstance(centre, Real) or centre.shape or centre.period:
             raise ValueError(f"{self.family.name} has no centre on the line for covariates to set.")
@@ -92,6 +97,19 @@ class Regression(Kernel):
                 f"There are {count} covariates, but the kernel has {self.covariates} slopes."
             )
         return replaced(self, covariates=count)
+
+    def check_design(self, rows: Rows) -> None:
+        counted = np.asarray(rows.known[COVARIATES], float)[rows.weights > 0]
+        design = counted - counted[0] if self.intercept else counted
+        lengths = np.linalg.norm(design, axis=0)
+        gains = abs(np.linalg.qr(design, "r").diagonal())
+        redundant = np.pad(gains, (0, len(lengths) - len(gains))) <= 1e-6 * lengths
+        if redundant.any():
+            raise ValueError(
+                f"Covariate {np.argmax(redundant)} is constant, or a combination of those before "
+                "it, so its slope cannot be estimated. Drop it, or pass intercept=False if the "
+                "covariates hold an intercept of their own."
+            )
 
     def sized_for_atom(self, atom: Atom) -> Self:
         slopes = atom.get("slopes") if isinstance(atom, dict) else None
@@ -252,6 +270,19 @@ class Regression(Kernel):
         weighted = weights[:, None] * columns
         coefficients = jax.vmap(_solve)(matmul(weighted, columns.T), matmul(weighted, y))
         return coefficients, y - matmul(coefficients, columns)
+
+    def deviations(self, rows: Rows) -> Float[Array, " n"]:
+        if self.link != "identity":
+            return super().deviations(rows)
+        return pilot_residuals(lambda weights: self._least_squares(rows, weights)[1], rows)
+
+    def cluster_width(self, rows: Rows) -> Array:
+        if self.link != "identity" or self.family.logarithmic or self.noise_scale() is not None:
+            return super().cluster_width(rows)
+        # A pilot with parameters to spare would fit a few rows exactly.
+        spare = (LINES * (1 + rows.covariates) / jnp.sum(rows.weights > 0)).astype(rows.x.dtype)
+        least = jnp.minimum(spare, 1) ** 2 * super().cluster_width(rows)
+        return jnp.maximum(2 * local_spread(self.deviations(rows), rows.weights), least)
 
     def positions(self, rows: Rows, ruler: Array) -> Float[Array, "p n"]:
         """Each row's pull on one regression of them all, which tells crossing lines apart."""

@@ -14,6 +14,7 @@ from mixot.methods._histograms import (
     Histogram,
     Masses,
     Values,
+    ValuesIfTheyRecur,
     Windows,
     cdf_obstacle,
     histogram_obstacle,
@@ -26,8 +27,8 @@ _CELLS, _WINDOWS = 64, 256
 class Hellinger(Matching):
     """Minimum Hellinger distance: the loss is h² = 1 - Σ √(p q), between two sets of masses.
 
-    For a discrete kernel they are the probabilities and the frequencies. On the line they are
-    those of about 2 n^0.4 cells, and otherwise those of Gaussian windows about 256 rows.
+    For discrete rows that recur they are the probabilities and the frequencies. Otherwise they
+    are those of about 2 n^0.4 cells of the line, or of Gaussian windows about 256 rows.
     """
 
     histogram: Histogram | None = eqx.field(default=None, init=False, repr=False)
@@ -42,21 +43,29 @@ class Hellinger(Matching):
 
     @property
     def streams(self) -> bool:
-        return not isinstance(self.histogram, Values)
+        return not isinstance(self.histogram, Values | ValuesIfTheyRecur)
 
     def framed(self, frame: Frame) -> Self:
         return replaced(super().framed(frame), count=frozen(frame.count))
 
     def designed(self, kernel: Kernel, rows: Rows, k: int) -> Self:
-        if kernel.discrete and kernel.has_density:
-            return replaced(self, histogram=Values(rows, self.truncation))
-        if cdf_obstacle(kernel, rows, self.truncation):
-            return replaced(self, histogram=Windows(kernel, rows, _WINDOWS))
         assert self.count is not None
+        count = jnp.maximum(self.count, jnp.sum(rows.weights > 0))
+        if not (kernel.discrete and kernel.has_density):
+            return replaced(self, histogram=self._blurred(kernel, rows, k, count))
+        histogram = Values(rows, self.truncation)
+        if histogram_obstacle(kernel, rows, self.truncation) is None:
+            blurred = self._blurred(kernel, rows, k, count)
+            histogram = ValuesIfTheyRecur(kernel, histogram, blurred, count)
+        return replaced(self, histogram=histogram)
+
+    def _blurred(self, kernel: Kernel, rows: Rows, k: int, count: Scalar) -> Cells | Windows:
+        if cdf_obstacle(kernel, rows, self.truncation):
+            return Windows(kernel, rows, _WINDOWS)
         least = 2 * k * (1 + len(kernel.domain(rows.x.shape[1:]).marked("shared")))
-        count, most = jnp.maximum(self.count, jnp.sum(rows.weights > 0)), max(_CELLS, least)
+        most = max(_CELLS, least)
         cells = jnp.clip(jnp.round(2 * count**0.4), least, most)
-        return replaced(self, histogram=Cells(kernel, rows, cells, most, self.truncation))
+        return Cells(kernel, rows, cells, most, self.truncation)
 
     def statistics(self, kernel: Kernel, rows: Rows) -> Masses:
         assert self.histogram is not None

@@ -6,12 +6,13 @@ coarse they are. That keeps the estimate at the root-n rate with no bandwidth to
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import even_levels, frozen, matmul, principal, weighted_quantile_rows
 from mixot.data import Rows
@@ -21,6 +22,8 @@ from mixot.kernels import Kernel
 Masses = Float[Array, " m"]
 Scalar = Float[Array, ""]
 _WIDEST_GAPS = 4
+# The share of the rows that may be the only ones with their value.
+_SINGLES = 0.05
 
 
 def cdf_obstacle(kernel: Kernel, rows: Rows, truncation: Any) -> str | None:
@@ -163,3 +166,42 @@ class Windows(Histogram):
         )
         even = jnp.full_like(ratios, 1 / len(ratios))
         return ratios / ratios.sum(), even, (jnp.sqrt(ratios.mean()) - 1) ** 2 / 2
+
+
+class ValuesIfTheyRecur(Histogram):
+    """The frequencies of values that were seen once say little, so then a coarser histogram serves.
+
+    Its features and masses are those of both, with placeholders for the one that is not in use.
+    """
+
+    values: Values
+    coarse: Cells | Windows
+    sparse: Bool[Array, ""]
+
+    def __init__(self, kernel: Kernel, values: Values, coarse: Cells | Windows, count: Scalar):
+        shares = frozen(values.statistics(kernel, values.rows))
+        self.values, self.coarse = values, coarse
+        self.sparse = jnp.sum(shares, where=shares * count < 1.5) > _SINGLES
+
+    def features(self, kernel: Kernel, atom: Atom) -> Masses:
+        def only(histogram: Histogram, padding: tuple[int, int]) -> Callable[[Atom], Masses]:
+            return lambda atom: jnp.pad(
+                histogram.features(kernel, atom), padding, constant_values=1
+            )
+
+        coarse = only(self.coarse, (self.values.rows.size + 1, 0))
+        return jax.lax.cond(
+            self.sparse, coarse, only(self.values, (0, len(self.coarse.points))), atom
+        )
+
+    def statistics(self, kernel: Kernel, rows: Rows) -> Masses:
+        return jnp.append(
+            self.values.statistics(kernel, rows), self.coarse.statistics(kernel, rows)
+        )
+
+    def shares(self, expected: Masses, targets: Masses) -> tuple[Masses, Masses, Any]:
+        size = self.values.rows.size
+        fine = self.values.shares(expected[: size + 1], targets[:size])
+        coarse = self.coarse.shares(expected[size + 1 :], targets[size:])
+        theirs = jnp.append(fine[1] * ~self.sparse, coarse[1] * self.sparse)
+        return jnp.append(fine[0], coarse[0]), theirs, coarse[2] * self.sparse

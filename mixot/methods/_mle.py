@@ -62,7 +62,12 @@ class MLE(Method):
     def calibrated(self, kernel: Kernel, rows: Rows, k: int) -> Self:
         if (frame := self.frame) is None:
             return self
-        features = kernel.feature(rows.x * frame.scale, rows.known).reshape(rows.size, -1)
+        unscaled = replaced(rows, x=rows.x * frame.scale)
+        if "offset" in rows.known:
+            unscaled = replaced(
+                unscaled, known=rows.known | {"offset": rows.known["offset"] * frame.scale}
+            )
+        features = frame.kernel.deviations(unscaled).reshape(rows.size, -1)
         penalty = (p.calibrated(features, rows.cell_weights, frame.count) for p in self.penalty)
         return replaced(self, penalty=tuple(penalty))
 

@@ -14,6 +14,7 @@ from mixot._spread import weighted_moments
 from mixot.data import Rows
 from mixot.domains import Atom
 from mixot.kernels import Kernel
+from mixot.kernels._gaussian import GaussianKernel
 from mixot.kernels._means import MeanKernel
 from mixot.methods import _denoising
 from mixot.methods._contrasts import Contrasts, Norm
@@ -82,7 +83,10 @@ class Moments(Contrasts):
     def obstacle(self, kernel: Kernel, rows: Rows) -> str | None:
         if kernel.has_polynomials:
             return None
-        return f"{kernel.name} lacks unbiased polynomials for the moments of its atoms"
+        lack = f"{kernel.name} lacks unbiased polynomials for the moments of its atoms"
+        if isinstance(kernel, GaussianKernel):
+            lack += ', which Normal(shared_variance=True) and MultivariateNormal("tied") have'
+        return lack
 
     def _sizes(self, kernel: Kernel, rows: Rows, k: int) -> tuple[int, int]:
         """The dimension and the highest order of the moments."""

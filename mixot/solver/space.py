@@ -153,7 +153,11 @@ class Space(eqx.Module):
             return log_factor + jnp.where(over, -32, 32) * jnp.exp2(-step.astype(log_factor.dtype))
 
         steps = jnp.finfo(parameters.dtype).nmant + 5
-        return self._settle(scaled(jax.lax.fori_loop(0, steps, halve, jnp.zeros_like(parameters))))
+        filled = scaled(jax.lax.fori_loop(0, steps, halve, jnp.zeros_like(parameters)))
+        # The bisection has no derivative. Sharing out the last of the lack supplies it.
+        free = jnp.where((filled > self.lower) & (filled < self.upper), filled, 0)
+        lack = jnp.where(simplices.inside, 1 - simplices.total(filled), 0)
+        return self._settle(filled + free * safe_divide(lack, simplices.total(free)))
 
     def pivot(
         self, parameters: Parameters, gradient: Parameters | None = None

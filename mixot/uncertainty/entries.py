@@ -92,6 +92,10 @@ class Entries:
         """The entries of the atoms that have weight."""
         return jnp.append(self.layout.used(weights > 0), np.ones(self.background, bool))
 
+    @property
+    def are_scales(self) -> Bool[np.ndarray, " m"]:
+        return self._each(False, self.domain.marked("has_floor"))
+
     def ends(self, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
         """The range of each entry's domain."""
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float
 
-from mixot._arrays import cast
+from mixot._arrays import replaced
 from mixot._setup import parameters_of
 from mixot.measure import assemble
 from mixot.status import Status
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from mixot.result import Fit
 
 # The loss is probed this many standard errors from the estimate, and close to it.
-_PROBES = -2, -0.2, 0.2, 2
+_PROBES = -3, -0.2, 0.2, 3
 # The factors by which its slope out there may depart from a quadratic's: in the geometric mean
 # of the two sides, and on either side. A weight that fails shows overlap, and withholds them all.
-_OWN_LIMITS, _WEIGHT_LIMITS = (1.2, 2.0), (1.1, 1.4)
+_OWN_LIMITS, _WEIGHT_LIMITS = (1.5, 3.0), (1.15, 1.3)
 
 
 class Wald(NamedTuple):
@@ -59,8 +59,13 @@ def _distortion(fit: "Fit", entries: Entries, covariance: Sandwich) -> Float[Arr
     the loss bends away from that line, and the estimate is far from normal.
     """
     assert fit.source is not None
-    centre, rows = entries.vector(Estimates.of(fit.mixture)), fit.source.rows
-    setup = set_up(fit, cast(rows, centre.dtype))
+    rows, estimates = fit.source.rows, Estimates.of(fit.mixture)
+    setup = set_up(fit, rows)
+    # Without the data's offset, which would round the probes.
+    frame = setup.frame
+    atoms = frame.kernel.transform(estimates.atoms, frame.shift, jnp.ones_like(frame.scale))
+    centre = entries.vector(replaced(estimates, atoms=atoms))
+    setup = setup._replace(frame=replaced(frame, shift=jnp.zeros_like(frame.shift)))
     lines = covariance.correlation * jnp.nan_to_num(covariance.errors)
 
     def slopes(line: Vector) -> Float[Array, " 4"]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import cast, diagonal, frozen, replaced
 from mixot._setup import Request, Setup, measure_at, parameters_of, prepare
@@ -100,4 +100,15 @@ def sandwich(fit: "Fit", entries: Entries) -> Sandwich:
     correlation = scaled / jnp.where(errors == 0, 1, errors)
     # An entry that rests on a bound, or is an empty atom's, does not move but is not certain.
     unknown = (errors == 0) & ~entries.fixed(errors.dtype) | ~entries.used(fit.measure.weights)
+    unknown |= _at_floor(fit, entries)
     return Sandwich(jnp.where(unknown, jnp.nan, errors), (correlation + correlation.T) / 2)
+
+
+def _at_floor(fit: "Fit", entries: Entries) -> Bool[Array, " m"]:
+    """The scales of any atom with one at its floor, which moves only with the data's spread."""
+    assert fit.source is not None
+    setup = frozen(set_up(fit, fit.source.rows))
+    space, k = setup.problem.space, fit.measure.k
+    parameters = parameters_of(setup, fit.measure, fit.background_weight)
+    collapsed = space.layout.table(space.at_floor(parameters)).any(0)[:k]
+    return entries.used(collapsed) & entries.are_scales
