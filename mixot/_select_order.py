@@ -153,6 +153,8 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
     kernel = given.kernel.sized_for_rows(rows.x, rows.known)
     method, options = given.method.truncated(window), dict(given.options)
     method.require_pair(kernel, rows)
+    if is_concrete(rows.known, rows.weights):
+        kernel.check_design(rows)
     rows = weighted_as(weighting := options.pop("weighting", "frequency"), rows)
     constraints = _constraints(given, kernel.domain(rows.x.shape[1:]), given.max_k)
     # The user may go on to change an array in place.
