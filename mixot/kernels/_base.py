@@ -39,6 +39,7 @@ class Kernel(eqx.Module):
     masks_freely: ClassVar[bool] = False
     # Whether far rows are to be expected, so that the starts should not chase them.
     heavy_tailed: ClassVar[bool] = False
+    has_variance: ClassVar[bool] = True
     has_background: ClassVar[bool] = False
     # Rows that differ by a multiple of this are the same point.
     period: ClassVar[float | None] = None

@@ -3,20 +3,24 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import dawsn, log_ndtr
+import numpy as np
+from jax.scipy.special import dawsn, log_ndtr, ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mixot._arrays import select
 from mixot.data import Known, Rows
 from mixot.domains import Atom, Real, Variance
-from mixot.kernels._base import Symmetry
+from mixot.kernels._base import Scalar, Symmetry
 from mixot.kernels._family import Family
 from mixot.kernels._gaussian import saturate
 from mixot.kernels._guesses import set_moments
-from mixot.kernels._line import Line
+from mixot.kernels._line import Line, legendre
 from mixot.kernels._special import LOG_2PI
 
 # E|Z| for a standard normal Z.
 _HALF_MEAN = math.sqrt(2 / math.pi)
+# No mass of |Z| lies past this.
+_REACH = 7.0
 
 
 class _Slant(Real):
@@ -75,6 +79,22 @@ class SkewNormal(Family):
         of_half = jnp.exp(-(u**2)) + 2j / math.sqrt(math.pi) * dawsn(u)
         return of_half * jnp.exp(1j * w * location - (w * symmetric) ** 2 / 2)
 
+    def rkhs_mean(self, bandwidth: Array, x: Array, atom: Atom, known: Known) -> Scalar:
+        location, half, symmetric = self._parts(atom)
+        return _blurred(x - location, half, symmetric**2, bandwidth)
+
+    def rkhs_product(self, bandwidth: Array, atom: Atom, other: Atom, known: Known) -> Scalar:
+        """The narrower of the two half-normals is integrated, and the rest has a closed form."""
+        parts = self._parts(atom), self._parts(other)
+        narrow, wide = select(abs(parts[0][1]) <= abs(parts[1][1]), parts, parts[::-1])
+        nodes, weights = legendre(bandwidth.dtype, 24, 48)
+        z, mass = (
+            _REACH * nodes,
+            _REACH * weights * _HALF_MEAN * np.exp(-((_REACH * nodes) ** 2) / 2),
+        )
+        gaps, variance = narrow[0] + narrow[1] * z - wide[0], narrow[2] ** 2 + wide[2] ** 2
+        return jnp.sum(mass * _blurred(gaps, wide[1], variance, bandwidth))
+
     def start(self, rows: Rows, weights: Float[Array, "m n"], counts: Float[Array, " m"]) -> Atom:
         """Three moments, with the shape kept off zero, where the gradient always vanishes."""
         mean, covariance = set_moments(self, rows, weights, counts)
@@ -87,6 +107,14 @@ class SkewNormal(Family):
         return self.atom(
             mean - offset, squared_scale, half * jax.lax.rsqrt(squared_scale - half**2)
         )
+
+
+def _blurred(gap: Array, half: Array, variance: Array, bandwidth: Array) -> Array:
+    """E ker(gap, half |Z| + √variance Z'), which is a skew-normal density again."""
+    symmetric = variance + bandwidth**2
+    unit = jax.lax.rsqrt(symmetric + half**2)
+    z = saturate(gap * unit)
+    return 2 * bandwidth * unit * jnp.exp(-(z**2) / 2) * ndtr(half * jax.lax.rsqrt(symmetric) * z)
 
 
 def _log_normal_cdf(u: Array) -> Array:

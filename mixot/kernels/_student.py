@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mixot import _bumps
 from mixot._arrays import matmul
 from mixot.data import Known, Rows
 from mixot.domains import Atom, Real, Scale, Shape
@@ -13,7 +14,11 @@ from mixot.kernels._base import Scalar, Symmetry
 from mixot.kernels._family import Family, known_value
 from mixot.kernels._gaussian import saturate
 from mixot.kernels._line import Line
-from mixot.kernels._special import LOG_2PI, gamma_line, stirling_error
+from mixot.kernels._special import LOG_2PI, capped, gamma_line, stirling_error
+
+
+def _mean_bump(gap: Array, variances: Array, mass: Array, bandwidth: Array) -> Scalar:
+    return matmul(jax.vmap(_bumps.of_normal, (None, 0, None))(gap, variances, bandwidth), mass)
 
 
 class StudentT(Family):
@@ -56,12 +61,26 @@ class StudentT(Family):
         variance = jnp.where(df > 2, scale**2 * df / (df - 2), jnp.inf)
         return jnp.where(df > 1, location, jnp.nan), variance
 
-    def characteristic(self, w: Array, atom: Atom, known: Known) -> Array:
-        """A normal's, averaged over its gamma precision."""
-        location, scale, df = self.values(atom)
+    def _variances(self, atom: Atom) -> tuple[Array, Array]:
+        """The variances and masses of the normals that it mixes, whose precision is gamma."""
+        _, scale, df = self.values(atom)
         log_precision, mass = gamma_line(df / 2, jnp.zeros_like(df)).quadrature()
-        modulus = jnp.sum(mass * jnp.exp(-0.5 * (w * scale) ** 2 * jnp.exp(-log_precision)))
-        return modulus * jnp.exp(1j * w * location)
+        return scale**2 * jnp.exp(capped(-log_precision)), mass
+
+    def characteristic(self, w: Array, atom: Atom, known: Known) -> Array:
+        variances, mass = self._variances(atom)
+        return jnp.sum(mass * jnp.exp(-0.5 * w**2 * variances)) * jnp.exp(
+            1j * w * self.values(atom)[0]
+        )
+
+    def rkhs_mean(self, bandwidth: Array, x: Array, atom: Atom, known: Known) -> Scalar:
+        return _mean_bump(self.values(atom)[0] - x, *self._variances(atom), bandwidth)
+
+    def rkhs_product(self, bandwidth: Array, atom: Atom, other: Atom, known: Known) -> Scalar:
+        (variances, mass), (others, other_mass) = self._variances(atom), self._variances(other)
+        gap = self.values(atom)[0] - self.values(other)[0]
+        sums, masses = variances[:, None] + others, jnp.outer(mass, other_mass)
+        return _mean_bump(gap, sums.ravel(), masses.ravel(), bandwidth)
 
     def start(self, rows: Rows, weights: Float[Array, "m n"], counts: Float[Array, " m"]) -> Atom:
         """Moments, with the rows weighted as EM would, since the plain ones may not exist."""
@@ -84,6 +103,8 @@ class Cauchy(StudentT):
     Args:
         scale: If it is known, atoms are an array of locations.
     """
+
+    has_variance = False
 
     def __init__(self, scale: Any = None):
         self.df, self.scale = 1.0, scale

@@ -98,7 +98,7 @@ class MMD(Method):
         return replaced(self, bandwidth=math.sqrt(rows.columns) * kernel.cluster_width(rows))
 
     def width(self, kernel: Kernel, rows: Rows, k: int) -> int:
-        closed = kernel.overrides("rkhs_mean") and not kernel.discrete
+        closed = kernel.overrides("rkhs_mean") and not (kernel.discrete or kernel.heavy_tailed)
         return super().width(kernel, rows, k) * self.rkhs.terms * (1 if closed else 32)
 
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Scalar:

@@ -16,9 +16,10 @@ from mixot.methods._histograms import Cells, Masses, Windows, cdf_obstacle, hist
 from mixot.methods._matching import Expected, Matching, Scalar
 from mixot.status import require
 from mixot.transport._entropic import entropic_optimum
-from mixot.transport._sinkhorn import RELATIVE_EPSILON
 
 _CELLS, _WINDOWS, _MAX_STEPS = 24, 64, 200
+# At a much smaller ε, the loss has a near kink where the masses of two clusters balance.
+_RELATIVE_EPSILON = 0.2
 
 
 class Sinkhorn(Matching):
@@ -28,7 +29,7 @@ class Sinkhorn(Matching):
     64 rows, with more where the atoms have many parameters.
 
     Args:
-        epsilon: ε, in the square of the data's units. By default 0.05 times the mean cost
+        epsilon: ε, in the square of the data's units. By default 0.2 times the mean cost
             between two rows.
     """
 
@@ -53,6 +54,8 @@ class Sinkhorn(Matching):
         return self._validate_epsilon()
 
     def obstacle(self, kernel: Kernel, rows: Rows) -> str | None:
+        if not kernel.has_variance and self.truncation is None:
+            return f"{kernel.name} lacks a variance, which a squared cost needs"
         return histogram_obstacle(kernel, rows, self.truncation)
 
     @property
@@ -73,7 +76,7 @@ class Sinkhorn(Matching):
         if epsilon is None:
             _, (covariance,) = weighted_moments(rows.x.reshape(rows.size, -1).T, rows.weights[None])
             mean_cost = 2 * jnp.sum(jnp.diag(covariance) * self.scale * self.scale)
-            epsilon = jnp.where(mean_cost > 0, RELATIVE_EPSILON * mean_cost, 1)
+            epsilon = jnp.where(mean_cost > 0, _RELATIVE_EPSILON * mean_cost, 1)
         return replaced(self, histogram=histogram, epsilon=epsilon)
 
     def statistics(self, kernel: Kernel, rows: Rows) -> Masses:
