@@ -6,7 +6,7 @@ from mixot._empirical_bayes import Posteriors, empirical_bayes
 from mixot._fit import fit
 from mixot._npmle import NonparametricFit, npmle
 from mixot._replicate import replicate
-from mixot._resamples import Bootstrap
+from mixot._resamples import Refits
 from mixot._select_order import select_order
 from mixot._stream import Stream
 from mixot._unconstrained import Unconstrained
@@ -22,7 +22,6 @@ __all__ = [
     "KS",
     "MLE",
     "MMD",
-    "Bootstrap",
     "ConvergenceWarning",
     "Fit",
     "Hellinger",
@@ -34,6 +33,7 @@ __all__ = [
     "NonparametricFit",
     "PhiDistance",
     "Posteriors",
+    "Refits",
     "Sinkhorn",
     "Status",
     "Stream",

@@ -13,7 +13,7 @@ from mixot._arrays import cast, is_concrete, replaced
 from mixot._fit import fit_request, read_limits
 from mixot._intake import compact, padded
 from mixot._replicate import replicate
-from mixot._resamples import Bootstrap
+from mixot._resamples import Refits
 from mixot._setup import Request
 from mixot.data import LOWER, OBSERVED, Rows
 from mixot.measure import MixingMeasure
@@ -35,7 +35,7 @@ def bootstrap(
     kind: Kind = "weighted",
     groups: Any = None,
     search: bool = False,
-) -> Bootstrap:
+) -> Refits:
     """Refit `count` times, with the fit's method and constraints, and align the results with it.
 
     Args:
@@ -69,7 +69,7 @@ def bootstrap(
             measure = align(measure, fit.measure)
         return measure, found.background_weight, found.converged
 
-    result = Bootstrap(fit, *replicate(refit, key, count))
+    result = Refits(fit, *replicate(refit, key, count))
     if is_concrete(result.converged) and (failed := int(np.sum(~np.asarray(result.converged)))):
         message = f"{failed} of {count} refits did not converge, and its summaries leave them out."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -149,12 +149,12 @@ def _redrawn(fit: Fit) -> Resampler:
     def resample(key: PRNGKeyArray) -> Rows:
         if window is None:
             return replaced(rows, x=mixture.sample(key, rows.size, known))
-        return replaced(rows, x=_within(key, mixture, window, rows, known))
+        return replaced(rows, x=draws_within(key, mixture, window, rows, known))
 
     return resample
 
 
-def _within(key: PRNGKeyArray, mixture: Mixture, window: Any, rows: Rows, known: Any) -> Array:
+def draws_within(key: PRNGKeyArray, mixture: Mixture, window: Any, rows: Rows, known: Any) -> Array:
     """Draws from a truncated mixture, by its quantiles."""
     lower, upper = (jnp.full(rows.size, end, rows.x.dtype) for end in window)
     before = mixture.joint().kernel.before(lower)

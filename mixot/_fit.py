@@ -96,9 +96,9 @@ def fit(
         raise TypeError(f"background must be one such as background.Uniform(), not {background!r}.")
     if weighting == "sampling" and isinstance(x, Stream):
         raise NotImplementedError("A stream's weights are frequencies.")
-    k = _positive_integer(k, "k")
+    k = positive_integer(k, "k")
     if starts is not None:
-        starts = _positive_integer(starts, "starts") if is_concrete(starts) else starts
+        starts = positive_integer(starts, "starts") if is_concrete(starts) else starts
     elif init is not None:
         starts = 1
     if not eqx.is_array(key) and (key is not None or init is None or starts > 1):  # pyright: ignore
@@ -150,7 +150,7 @@ def fit(
     return result
 
 
-def _positive_integer(value: Any, name: str) -> int:
+def positive_integer(value: Any, name: str) -> int:
     whole = isinstance(value, numbers.Integral) or (
         is_concrete(value) and getattr(value, "shape", None) == () and value.dtype.kind in "iu"
     )

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mixot._arrays import as_numbers, is_concrete
-from mixot._fit import _positive_integer
+from mixot._fit import positive_integer
 from mixot._intake import read_rows
 from mixot.data import Intervals, Known, Rows
 from mixot.kernels import Kernel, NormalLocation
@@ -76,7 +76,7 @@ def npmle(
     concrete = is_concrete(x, kernel, weights, known)
     if max_atoms is None:
         max_atoms = _MAX_ATOMS if concrete else _TRACED_ATOMS
-    max_atoms = _positive_integer(max_atoms, "max_atoms")
+    max_atoms = positive_integer(max_atoms, "max_atoms")
     x = x if isinstance(x, Intervals) else as_numbers(x, "x")
     dtype = jax.dtypes.canonicalize_dtype(jax.tree.leaves(x)[0].dtype)
     if isinstance(known, Mapping) and COVARIANCE in known:

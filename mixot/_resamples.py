@@ -18,7 +18,7 @@ from mixot.uncertainty.entries import Entries, Estimates, Vector
 from mixot.uncertainty.summary import Summary, tabulate
 
 
-class Bootstrap(eqx.Module):
+class Refits(eqx.Module):
     """Refits on resampled data. Those that did not converge are left out of every summary.
 
     Attributes:
@@ -87,12 +87,12 @@ class Bootstrap(eqx.Module):
 
     def __repr__(self) -> str:
         if not eqx.is_array(self.converged) or not is_concrete(self.converged):
-            return "Bootstrap(...)"
-        return f"Bootstrap: {self.converged.sum()} of {self.converged.size} refits converged"
+            return "Refits(...)"
+        return f"Refits: {self.converged.sum()} of {self.converged.size} refits converged"
 
 
 @eqx.filter_jit
-def _spread(refits: Bootstrap, level: Any) -> tuple[Vector, Vector, Vector]:
+def _spread(refits: Refits, level: Any) -> tuple[Vector, Vector, Vector]:
     """Each entry's standard deviation and percentiles, over the refits that have its atom."""
     entries, fit = refits._entries, refits.fit
     centre = entries.vector(Estimates.of(fit.mixture))

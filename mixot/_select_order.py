@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mixot._arrays import is_concrete, replaced
-from mixot._fit import _positive_integer, fit
+from mixot._fit import fit, positive_integer
 from mixot._intake import compact, padded_length, read_rows, read_truncation, weighted_as
 from mixot._stream import Stream
 from mixot.data import LOWER, UPPER, Intervals
@@ -73,13 +73,13 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
         raise TypeError("select_order needs key=jax.random.key(0) to seed its starts.")
     if unknown := set(options) - (set(inspect.signature(fit).parameters) - _OWN_ARGUMENTS):
         raise TypeError(f"select_order takes no {min(unknown)}=.")
-    max_k = _positive_integer(max_k, "max_k")
+    max_k = positive_integer(max_k, "max_k")
     method = criterion.default_method if method is None else method
     if not isinstance(method, Method):
         raise TypeError(f"method must be an instance such as MLE(), not {method!r}.")
     options = {name: value for name, value in options.items() if value is not None}
     if "starts" in options:
-        options["starts"] = _positive_integer(options["starts"], "starts")
+        options["starts"] = positive_integer(options["starts"], "starts")
 
     def select(kernel: Kernel) -> Selection:
         if not isinstance(kernel, Kernel):

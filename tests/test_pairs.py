@@ -11,7 +11,7 @@ from samples import KEY, draw, known_for, model
 import mixot as mx
 
 PAIRS = [(name, method) for name in pairs.LABELS for method in pairs.METHODS]
-SIZES, REPLICATES = (500, 8000), 12
+SIZES, REPLICATES = (500, 8000), (12, 48)
 
 
 def test_the_manuals_table_is_the_codes():
@@ -56,12 +56,14 @@ def test_a_supported_pair_recovers_the_measure_at_the_root_n_rate(name, method, 
         assert converged, f"n = {n}, seed {seed}: {G}"
         return float(mx.wasserstein(G, truth))
 
-    errors = np.sort([[error(n, n + seed) for seed in range(REPLICATES)] for n in SIZES])
+    # A few replicates settle most pairs, and more are drawn for the rest.
+    for count in REPLICATES:
+        errors = np.sort([[error(n, n + seed) for seed in range(count)] for n in SIZES])
+        # Without the largest sixth: in a small sample a shape or a rate can run to its limit.
+        small, large = np.log(errors[:, : -count // 6]).mean(1)
+        if (slope := (large - small) / np.log(SIZES[1] / SIZES[0])) < -0.35:
+            break
     jax.clear_caches()
-    # Without the two largest: in a small sample a shape or a rate can run to its limit.
-    small, large = np.log(errors[:, :-2]).mean(1)
-    slope = (large - small) / np.log(SIZES[1] / SIZES[0])
     record_property("slope", float(slope))
-    # Three standard errors. The largest error shows that no search ended at a wrong optimum.
-    assert slope < -0.5 + 0.22, errors
-    assert errors[1, -1] < 7 * np.exp(large), errors
+    # The largest error shows that no search ended at a wrong optimum.
+    assert slope < -0.35 and errors[1, -1] < 7 * np.exp(large), errors

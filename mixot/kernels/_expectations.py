@@ -62,9 +62,10 @@ def rkhs_product(
 ) -> Scalar:
     def breadth(atom: Atom) -> Scalar:
         y, mass = kernel.quadrature(frozen(atom), known)
-        return jnp.sum(mass * abs(y - y[jnp.argmax(mass)]))
+        z = y if kernel.discrete else kernel.chart().to_line(y)
+        return jnp.sum(mass * abs(z - z[jnp.argmax(mass)]))
 
-    # The wider atom's J is smooth across the narrower one's nodes.
+    # The wider atom's J is smooth across the narrower one's nodes, which are spaced on the chart.
     narrow, wide = select(breadth(atom) <= breadth(other), (atom, other), (other, atom))
     y, mass = kernel.quadrature(narrow, known)
     return jnp.sum(mass * jax.vmap(lambda y: kernel.rkhs_mean(bandwidth, y, wide, known))(y))

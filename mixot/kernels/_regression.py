@@ -102,7 +102,7 @@ class Regression(Kernel):
         counted = np.asarray(rows.known[COVARIATES], float)[rows.weights > 0]
         design = counted - counted[0] if self.intercept else counted
         lengths = np.linalg.norm(design, axis=0)
-        gains = abs(np.linalg.qr(design, "r").diagonal())
+        gains = abs(np.diagonal(np.linalg.qr(design, "r")))
         redundant = np.pad(gains, (0, len(lengths) - len(gains))) <= 1e-6 * lengths
         if redundant.any():
             raise ValueError(

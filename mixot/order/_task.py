@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from mixot._arrays import cast, replaced, weighted_quantile_rows
-from mixot._bootstrap import _within
+from mixot._bootstrap import draws_within
 from mixot._fit import fit
 from mixot._intake import read_rows, read_truncation
 from mixot.data import OBSERVED, Rows
@@ -118,7 +118,7 @@ class Task(eqx.Module):
         if window is None:
             x = mixture.sample(key, length, known=given)
         else:
-            x = _within(key, mixture, window, Rows(weights, weights, {}), given)
+            x = draws_within(key, mixture, window, Rows(weights, weights, {}), given)
         if self.levels is not None and self.levels < length:
             x, index = jnp.unique(x, return_inverse=True, size=self.levels, fill_value=x[0])
             weights = jax.ops.segment_sum(weights, index, self.levels)
