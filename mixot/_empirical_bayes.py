@@ -10,8 +10,9 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mixot._arrays import as_numbers, cast, eps, matmul, principal, replaced
+from mixot._arrays import as_numbers, cast, eps, is_concrete, matmul, principal, replaced
 from mixot._known import read_known
+from mixot.data import Intervals
 from mixot.domains import Angle, Domain, Real
 from mixot.kernels import MultivariateNormal, Normal
 from mixot.mixture import Mixture
@@ -90,6 +91,8 @@ def empirical_bayes(
         # A background has no parameter, so the posterior is given that a row is not from it.
         mixture = replaced(mixture, background=None, background_weight=None)
     shares = mixture.responsibilities(x, known=known)
+    if is_concrete(shares):
+        _require_possible(mixture, x, known)
     if of == "atom":
         return Posteriors(shares, mixture.measure.atoms, None, domain_of(mixture.measure))
     if not isinstance(mixture.kernel, Normal | MultivariateNormal) or "scale" not in (known or {}):
@@ -103,6 +106,17 @@ def empirical_bayes(
     laws = _signals(mixture, *cells)
     means, deviations = (a.reshape(*shares.shape, *shape) for a in laws)
     return Posteriors(shares, means, deviations, Real(shape))
+
+
+def _require_possible(mixture: Mixture, x: Any, known: Any) -> None:
+    possible = np.isfinite(mixture.log_prob(x, known=known)).ravel()
+    if not isinstance(x, Intervals) and np.prod(mixture.row_shape) == 1:
+        possible &= ~np.isnan(as_numbers(x, "x")).ravel()
+    if not possible.all():
+        raise ValueError(
+            f"Row {np.argmin(possible)} of x is missing, or impossible under the prior, so it has "
+            "no posterior."
+        )
 
 
 def _one_number(value: Any, name: str) -> Any:

@@ -146,7 +146,8 @@ def _require_bounded(kernel: Kernel, rows: Rows) -> None:
         raise ValueError(
             f"The likelihood of {name} is unbounded, since an atom can collapse onto one row, so "
             "there is no NPMLE. Use a kernel of known width, such as NormalLocation, or choose k "
-            "with select_order."
+            "with select_order. In a Custom kernel, domains.Shape marks a positive number that "
+            "cannot collapse it."
         )
     if any(part.shared for part in parts):
         raise ValueError(f"npmle cannot take {name}, whose atoms share a parameter. Use fit.")

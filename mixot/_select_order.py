@@ -16,15 +16,12 @@ from mixot._fit import fit, positive_integer
 from mixot._intake import compact, padded_length, read_rows, read_truncation, weighted_as
 from mixot._stream import Stream
 from mixot.data import LOWER, UPPER, Intervals
-from mixot.domains import Domain
 from mixot.kernels import Kernel
 from mixot.measure import canonical_order
 from mixot.methods import Method
 from mixot.order import BIC, Comparison, Criterion, Path, Selection
 from mixot.order._base import Choice
 from mixot.order._task import Task, pick
-from mixot.solver.constraints import Constraints
-from mixot.solver.options import read_constraints
 from mixot.status import ConvergenceWarning, Status
 from mixot.uncertainty.source import Source
 
@@ -94,6 +91,9 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
             "To choose among kernels, give at least one, and a criterion whose values they share, "
             "such as BIC, ICL or CrossValidation."
         )
+    kinds = {tuple(np.unique(getattr(one, "discrete_columns", False))) for one in kernel}
+    if len(kinds) > 1:
+        raise ValueError("Discrete and continuous kernels have likelihoods on different scales.")
     selections = tuple(map(select, kernel))
     xp: Any = np if is_concrete(selections) else jnp
     scores = xp.stack([xp.asarray(s.path.criterion)[xp.asarray(s.k) - 1] for s in selections])
@@ -120,18 +120,11 @@ def _select(given: Task, criterion: Criterion, key: PRNGKeyArray) -> Selection:
     if isinstance(k, int) and not labelled:
         measure = jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[:k]), chosen.measure)
         chosen = replaced(chosen, mixture=replaced(chosen.mixture, measure=measure))
-        constraints = _constraints(given, task.kernel.domain(source.rows.x.shape[1:]), k)
+        constraints = given.constraints(task.kernel.domain(source.rows.x.shape[1:]), k)
     else:
         constraints = replaced(source.constraints, live=np.arange(given.max_k) < k)
     source = replaced(source, constraints=constraints)
     return Selection(selection.k, replaced(chosen, source=source), selection.path)
-
-
-def _constraints(given: Task, domain: Domain, k: int) -> Constraints:
-    options = {
-        name: given.options.get(name) for name in ("fixed", "bounds", "min_weight", "shared")
-    }
-    return read_constraints(domain, k, **options, background="background" in given.options)[0]
 
 
 def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
@@ -156,7 +149,7 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
     if is_concrete(rows.known, rows.weights):
         kernel.check_design(rows)
     rows = weighted_as(weighting := options.pop("weighting", "frequency"), rows)
-    constraints = _constraints(given, kernel.domain(rows.x.shape[1:]), given.max_k)
+    constraints = given.constraints(kernel.domain(rows.x.shape[1:]), given.max_k)
     # The user may go on to change an array in place.
     kept = jax.tree.map(lambda a: np.array(a) if is_concrete(a) else a, rows)
     source = Source(kept, method, constraints, None if given.weights is None else weighting)
@@ -211,4 +204,6 @@ def _selection(choice: Choice, labelled: bool) -> Selection:
         fits = replaced(fits, mixture=replaced(fits.mixture, measure=ordered))
     valid = fits.status[0] < Status.INVALID_DATA
     path = Path(fits, jnp.where(valid, choice.criterion, jnp.nan), choice.searched)
-    return Selection(jnp.where(valid, choice.k, 0), pick(fits, choice.k - 1), path)
+    chosen = pick(fits, choice.k - 1)
+    k = choice.k if labelled else jnp.minimum(choice.k, chosen.measure.order).astype(choice.k.dtype)
+    return Selection(jnp.where(valid, k, 0), chosen, path)

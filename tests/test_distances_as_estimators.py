@@ -159,10 +159,10 @@ def test_hellinger_on_counts_that_seldom_recur_has_no_bias():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["MMD", "KS", "Hellinger"])
-def test_a_least_weight_keeps_atoms_from_a_cluster_of_outliers(method):
+def test_one_more_atom_takes_a_cluster_of_outliers_beside_overlapping_normals(method):
     x = normals((760, -1.5, 1), (1140, 1.5, 1), (100, 50, 1))
-    fit = mx.fit(x, kernels.Normal(), 2, key=KEY, method=getattr(mx, method)(), min_weight=0.1)
-    np.testing.assert_allclose(fit.measure.atoms["mean"], [-1.5, 1.5], atol=0.5)
+    fit = mx.fit(x, kernels.Normal(), 3, key=KEY, method=getattr(mx, method)())
+    np.testing.assert_allclose(fit.measure.atoms["mean"], [-1.5, 1.5, 50], atol=0.5)
 
 
 def test_hellinger_on_the_line_tends_to_the_distance_between_densities(x64):

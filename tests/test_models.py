@@ -302,6 +302,12 @@ def test_missing_cells_are_marginalised_in_traced_data_too(name, x64):
     assert_close(fit.mixture.log_prob(x).sum(), fit.log_likelihood, 1e-7)
 
 
+def test_a_loss_takes_traced_columns_of_different_families():
+    kernel, truth = model("independent")
+    x, loss = draw(kernel, truth, 20), mx.MMD(1.0).loss
+    assert_close(jax.jit(lambda x: loss(kernel, truth, x))(x), loss(kernel, truth, x), 1e-5)
+
+
 def test_angles_keep_their_order_and_distances_under_rotation():
     kernel, truth = model("von mises")
     x = draw(kernel, truth)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mixot._arrays import replaced, safe_divide
+from mixot._arrays import is_concrete, replaced, safe_divide
 from mixot._spread import weighted_moments
 from mixot.data import OBSERVED, Known, Rows
 from mixot.domains import Atom, Columns
@@ -133,6 +133,8 @@ class Independent(Kernel):
             f"In column {name!r}, {description}": holds[..., None] | (np.arange(self.columns) != j)
             for j, (name, own) in enumerate(self._named(conditions).items())
             for description, holds in own.items()
+            # One that holds by default has no axis for the rows.
+            if np.ndim(holds) or not (is_concrete(holds) and holds)
         }
 
     def support(self, x: Any, known: dict[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,8 @@ class Method(eqx.Module):
 
     # Only rows between these ends could be seen.
     truncation: tuple[Array, Array] | None = eqx.field(default=None, init=False, repr=False)
+    # A few rows far from all others may have an atom, as they should when k is being chosen.
+    keeps_strays: bool = eqx.field(default=False, init=False, repr=False, static=True)
 
     # The loss is the negative log-likelihood, perhaps with a penalty.
     is_likelihood: ClassVar[bool] = False

@@ -61,7 +61,8 @@ class Hellinger(Matching):
 
     def _blurred(self, kernel: Kernel, rows: Rows, k: int, count: Scalar) -> Cells | Windows:
         if cdf_obstacle(kernel, rows, self.truncation):
-            return Windows(kernel, rows, _WINDOWS)
+            # A few columns leave enough rows in a narrow window, which blurs the clusters less.
+            return Windows(kernel, rows, _WINDOWS, min(rows.columns**0.5 / 2, 1))
         least = 2 * k * (1 + len(kernel.domain(rows.x.shape[1:]).marked("shared")))
         most = max(_CELLS, least)
         cells = jnp.clip(jnp.round(2 * count**0.4), least, most)

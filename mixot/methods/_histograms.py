@@ -138,12 +138,12 @@ class Windows(Histogram):
     points: Float[Array, "m ..."]
     bandwidth: Array
 
-    def __init__(self, kernel: Kernel, rows: Rows, count: int):
+    def __init__(self, kernel: Kernel, rows: Rows, count: int, narrowing: float = 1.0):
         # In sorted order, so that the choice does not depend on the order of the rows.
         order = jnp.lexsort(frozen(rows.x).reshape(rows.size, -1).T[:4][::-1])
         levels = even_levels(count, rows.x.dtype)
         self.points = rows.x[order[weighted_quantile_rows(rows.weights[order], levels)]]
-        self.bandwidth = math.sqrt(rows.columns) / 2 * kernel.cluster_width(rows)
+        self.bandwidth = narrowing * math.sqrt(rows.columns) / 2 * kernel.cluster_width(rows)
 
     def features(self, kernel: Kernel, atom: Atom) -> Masses:
         return jax.vmap(lambda x: kernel.rkhs_mean(self.bandwidth, x, atom, {}))(self.points)

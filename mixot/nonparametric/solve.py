@@ -22,6 +22,9 @@ _RESOLUTION = 2e-12
 # An ascent that ran out of progress has converged if it came within this many tolerances.
 _LENIENCE = 10
 
+# A row whose log density ends this far above its supposed peak has none.
+_UNBOUNDED = 20
+
 
 class Solution(NamedTuple):
     weights: Float[np.ndarray, " m"]
@@ -66,6 +69,11 @@ def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: A
     (points, weights, log_density), ceiling, steps = _ascend(likelihood, relative, max_atoms)
     if len(weights) > max_atoms:
         raise TooManyAtoms
+    if likelihood.smoothness is None and (log_density - likelihood.peaks).max() > _UNBOUNDED:
+        raise ValueError(
+            f"The likelihood of {kernel.name} seems unbounded, as an atom has collapsed onto a "
+            "row, so there is no NPMLE. Fix its width, or choose k with select_order."
+        )
     order = np.lexsort(points.T[::-1])
     atoms = kernel.transform(likelihood.atoms(points[order]), -shift, unit)
     weights, atoms = jax.tree.map(lambda a: np.asarray(a, dtype), (weights[order], atoms))

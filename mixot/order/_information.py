@@ -22,6 +22,10 @@ class _Information(Criterion):
     @abc.abstractmethod
     def price(self, n: Float[Array, ""]) -> Array | float: ...
 
+    def validate(self, task: Task) -> None:
+        if not task.kernel.has_density:
+            task.kernel.lacks(f"a density, which {type(self).__name__} needs. Use Threshold()")
+
     def misfit(self, task: Task, fitted: Fit) -> Float[Array, ""]:
         return -2 * fitted.log_likelihood
 

@@ -155,7 +155,6 @@ def _fit(
             lambda: start,
         )
     start = select(state.turn == 0, _first_start(start), resized(start, index + 1, in_place))
-    # A descent has one start: given others, `fit` would trade an outlier's atom for any optimum.
     starts = jnp.array([SCOUT_STARTS, 1, 1, task.options.get("starts", 0), 1])[kind]
     growing = jnp.where(index > state.leader + 1, _FAR_SLACK, _NEAR_SLACK)
     slack = jnp.array([growing, _NEAR_SLACK, _NEAR_SLACK, _SEARCH_SLACK, 0], task.weights.dtype)[

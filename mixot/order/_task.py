@@ -14,10 +14,13 @@ from mixot._bootstrap import draws_within
 from mixot._fit import fit
 from mixot._intake import read_rows, read_truncation
 from mixot.data import OBSERVED, Rows
+from mixot.domains import Domain
 from mixot.kernels import Kernel
 from mixot.methods import MLE, Method
 from mixot.mixture import Mixture
 from mixot.result import Fit
+from mixot.solver.constraints import Constraints
+from mixot.solver.options import read_constraints
 from mixot.solver.summary import on_nodes, takes_nodes
 from mixot.solver.units import choose_units
 
@@ -63,11 +66,18 @@ class Task(eqx.Module):
     def replace(self, **changes: Any) -> "Task":
         return dataclasses.replace(self, **changes)
 
+    def constraints(self, domain: Domain, k: int) -> Constraints:
+        given = {
+            name: self.options.get(name) for name in ("fixed", "bounds", "min_weight", "shared")
+        }
+        return read_constraints(domain, k, **given, background="background" in self.options)[0]
+
     def fit(self, k: ArrayLike, **search: Any) -> Fit:
         """A fit that uses the first k slots. k may be traced."""
         data = {"weights": self.weights, "known": self.known, "live": self.orders <= k}
         options = self.options | search
-        found = fit(self.x, self.kernel, self.max_k, method=self.method, **data, **options)
+        method = replaced(self.method, keeps_strays=True)
+        found = fit(self.x, self.kernel, self.max_k, method=method, **data, **options)
         # Only the chosen fit keeps the rows.
         return replaced(found, source=None)
 

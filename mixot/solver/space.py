@@ -63,11 +63,11 @@ class Space(eqx.Module):
         floors = layout.gather(jnp.pad(floors, ((1, 0), (0, 0))))
         return jnp.clip(floors, self.lower, self.upper)
 
-    def at_floor(self, parameters: Parameters) -> Bool[Array, " p"]:
-        """The scales that rest on a default limit."""
+    def at_floor(self, parameters: Parameters, factor: float = 1.05) -> Bool[Array, " p"]:
+        """The scales that are within this factor of a default limit."""
         lower = self.lower_at(parameters)
         floor = jnp.where(self.floor == self.lower, lower, self.floor)
-        return abs(parameters - floor) <= 0.05 * floor
+        return (parameters <= factor * floor) & (floor <= factor * parameters)
 
     def project(self, parameters: Parameters) -> Parameters:
         """Undo the rounding by which a step leaves the feasible set."""

@@ -80,6 +80,8 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
     needed = jnp.where(isolated, d + 1.5, jnp.where(narrow, 2 * handful, handful))
     needed = jnp.where(isolated & (at_floor | narrow), handful - 0.5, needed)
     needle = widths.any(0) & sharp & (count < needed)
+    if problem.method.keeps_strays:
+        needle &= remoteness <= (d + 1) * (jnp.log1p(problem.count) + 3)
     flaws = jnp.where(needle, NEEDLE, TIE * (at_floor & exact & ~isolated))
     # An atom that holds no row is empty, which is no flaw, and nor is the only atom there is.
     return jnp.where(

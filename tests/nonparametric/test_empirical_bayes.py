@@ -88,3 +88,10 @@ def test_bad_input_is_refused():
         mx.empirical_bayes(prior, X, of="signal")
     with pytest.raises(ValueError, match="between 0 and 1"):
         mx.empirical_bayes(prior, X).quantile(1.5)
+
+
+@pytest.mark.parametrize("bad", [-1, 1.5, np.nan])
+def test_a_row_without_a_posterior_is_named(bad):
+    prior = mx.Mixture(mx.kernels.Poisson(), mx.MixingMeasure([0.5, 0.5], [0, 3]))
+    with pytest.raises(ValueError, match="Row 1"):
+        mx.empirical_bayes(prior, [2, bad])

@@ -366,3 +366,13 @@ def test_the_likelihood_is_at_least_mixsqps(name, x64, tmp_path):
     assert_optimal(law, fit, x, np.linspace(*ends, 5000), weights)
     counts = np.ones(len(x)) if weights is None else weights
     assert fit.log_likelihood >= mixsqp(law(x, np.linspace(*ends, 300)[:, None]), counts, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_users_kernel_that_collapses_is_refused():
+    def log_density(x, atom):
+        return jax.scipy.stats.norm.logpdf(x, atom[0], jax.numpy.exp(atom[1]))
+
+    kernel = mx.kernels.Custom(mx.domains.Real((2,)), log_density)
+    with pytest.raises(ValueError, match="unbounded"):
+        mx.npmle(np.random.default_rng(0).normal(size=30), kernel)

@@ -97,6 +97,29 @@ def test_needles_do_not_count_but_far_ties_and_outliers_do():
         assert np.isfinite(stray.path.criterion).all() and stray.path.fits.converged.all()
 
 
+def test_an_outlier_merges_no_clusters_of_different_widths():
+    z = np.random.default_rng(0).normal(size=(3, 333))
+    found = select(np.r_[z[0], 6 + z[1], 3000 + 300 * z[2], 1e5]).measure
+    np.testing.assert_allclose(found.atoms["mean"], [0, 6, 3000, 1e5], rtol=0.02, atol=0.2)
+
+
+def test_a_few_rounded_values_are_not_a_needle_each():
+    for seed in range(4):
+        x = np.round(0.7 * np.random.default_rng(seed).normal(size=1000)).clip(-2, 2)
+        assert select(x).measure.atoms["variance"].min() > 1e-3
+
+
+@slow
+def test_small_clusters_far_apart_are_counted():
+    def order(size, seed):
+        x = np.repeat([0, 100, 200], size) + np.random.default_rng(seed).normal(size=3 * size)
+        return int(select(x).k)
+
+    # On so few rows BIC sometimes splits a cluster, but it must never merge two.
+    orders = np.array([order(size, seed) for size in (5, 8) for seed in range(10)])
+    assert orders.min() == 3 and np.mean(orders == 3) >= 0.8
+
+
 def test_weights_are_frequencies():
     x, weights = clusters(2, apart=2.5), np.full(1000, 50)
     selection = select(x, weights=weights)
