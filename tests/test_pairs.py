@@ -39,9 +39,13 @@ def test_an_unsupported_pair_says_what_is_lacking_and_what_would_work(name, meth
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "method"), [pair for pair in PAIRS if pairs.supports(*pair)])
-def test_a_supported_pair_recovers_the_measure_at_the_root_n_rate(name, method, record_property):
+def test_a_supported_pair_recovers_the_measure_at_the_root_n_rate(
+    name, method, record_property, request
+):
     """The default search, on SciPy's draws. Zero weights let both sizes share a compilation."""
     kernel, truth = model(name)
+    if (name, method) == ("student", "Sinkhorn"):
+        request.getfixturevalue("x64")
 
     @jax.jit
     def fit(x, weights, known, key):

@@ -58,8 +58,10 @@ def _needles_are_remote(task: Task, fitted: Fit) -> Bool[Array, ""]:
     reach = ((rows.columns + light) * (jnp.log1p(task.n) + 3))[:, None]
     nearest = jax.lax.map(lambda own: jnp.where(own, joint, -jnp.inf).max(1), owns)
     near_anchor = anchors & (nearest > density - reach)
-    near_suspect = suspect & (_apart(task, shares, anchors * measure.weights) < reach)
-    crowded = ((near_anchor | near_suspect) & ~jnp.eye(measure.k, dtype=bool)).any(1)
+    # A few rows can be narrow by chance, so those are taken to have the usual width.
+    unsure = suspect | (anchors & (counts < 2 * handful))
+    near_unsure = unsure & (_apart(task, shares, anchors * measure.weights) < reach)
+    crowded = ((near_anchor | near_unsure) & ~jnp.eye(measure.k, dtype=bool)).any(1)
     remote = (~suspect | (~crowded & owns.any(1))).all()
     # With nothing but ties, two values are two groups, and more look like rounding.
     return jnp.where(anchors.any(), remote, (suspect.sum() <= 2) & ~(suspect & light).any())
