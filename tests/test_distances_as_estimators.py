@@ -71,6 +71,17 @@ def test_ks_minimises_the_real_supremum(setting, request):
     assert min(map(loss, found + steps)) > loss(found) - slack
 
 
+@pytest.mark.slow
+def test_a_supremum_that_cannot_be_evaluated_has_not_converged():
+    broken = mx.PhiDistance(
+        lambda x: jnp.stack([x, x**2, x**3]), lambda a: jnp.sqrt(a - jnp.ones(3))
+    )
+    kernel, truth = model("location")
+    with pytest.warns(mx.ConvergenceWarning):
+        fit = mx.fit(draw(kernel, truth), kernel, 2, init=truth, method=broken)
+    assert not fit.converged and float(fit.measure.weights.sum()) == pytest.approx(1)
+
+
 RANGES = {
     "location": [(-4, 4)],
     "laplace": [(-4, 4)],

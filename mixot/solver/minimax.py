@@ -135,7 +135,9 @@ def descend_supremum(problem: Problem, start: Parameters, limits: Limits) -> Des
         point, trial, hoped = _propose(
             problem, base, jnp.where(correcting, bent, base.gaps), before, damping
         )
-        point = select(accepted | (point.stationarity < before.stationarity), point, before)
+        # Until a point is accepted the base is blank, and would look like a perfect fit.
+        closer = (point.stationarity < before.stationarity) & (before.value < jnp.inf)
+        point = select(accepted | closer, point, before)
         progress = (gain > 4 * eps(gain)) | (point.stationarity < 0.9 * before.stationarity)
         idle = jnp.where(progress, 0, state.idle + 1)
         return _State(
