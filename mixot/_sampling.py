@@ -10,7 +10,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from mixot._arrays import frozen, matmul, push, weighted_quantile_rows
@@ -60,9 +59,12 @@ def _sample_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     change = push(lambda law: levels(law, x), law, tangent)
     change *= jnp.where(_is_bridged(*frozen((law, x))), 1, jnp.nan).astype(x.dtype)
     slopes = over_rows(law.kernel, law.measure, x, law.known).reshape(*change.shape, -1)
-    if change.shape[1] == 1:
-        return x, -(change / slopes[:, 0]).reshape(x.shape)
-    return x, -solve_triangular(slopes, change[..., None], lower=True)[..., 0]
+    # By substitution: two large batched LAPACK calls at once can deadlock XLA's pool on a CPU.
+    moves = []
+    for j in range(change.shape[1]):
+        moves.append(-change[:, j] / slopes[:, j, j])
+        change += slopes[:, :, j] * moves[j][:, None]
+    return x, jnp.stack(moves, 1).reshape(x.shape)
 
 
 def _is_bridged(law: Law, x: Array) -> Bool[Array, ""]:

@@ -73,7 +73,8 @@ class GaussianKernel(Kernel):
         mean, variance = self.mean_and_variance(atom, known)
         if variance.ndim == 2:
             factor = jnp.linalg.cholesky(variance)
-            z, deviation = solve_triangular(factor, x - mean, lower=True), jnp.diag(factor)
+            whitener = solve_triangular(factor, jnp.eye(len(x), dtype=x.dtype), lower=True)
+            z, deviation = matmul(whitener, x - mean), jnp.diag(factor)
         else:
             z, deviation = ((x - mean) * jax.lax.rsqrt(variance)).ravel(), jnp.sqrt(variance)
         return -0.5 * saturate(z) ** 2 - jnp.log(deviation), ndtr(z), ndtr(-z)
