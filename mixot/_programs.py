@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from mixot._arrays import is_concrete
 
@@ -38,7 +39,9 @@ def bounded_jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         leaves, tree = jax.tree.flatten((args, kwargs))
         signature = tuple(_Slot.of(a) if eqx.is_array(a) else a for a in leaves)
-        return _program(function, tree, signature)([a for a in leaves if eqx.is_array(a)])
+        # JAX remembers by identity the dtype it gave a NumPy array, even across `enable_x64`.
+        arrays = [a.view() if isinstance(a, np.ndarray) else a for a in leaves if eqx.is_array(a)]
+        return _program(function, tree, signature)(arrays)
 
     return call
 

@@ -3,6 +3,8 @@
 Most tests use 129 to 256 rows, which `fit` pads to one length, so they share compilations.
 """
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,7 +104,8 @@ def quickly(values, *quick):
 
 
 def model(name):
-    kernel, atoms = EVERY_MODEL[name]
+    # A copy, since JAX remembers the dtype that an earlier test gave each array.
+    kernel, atoms = copy.deepcopy(EVERY_MODEL[name])
     return kernel, mx.MixingMeasure([0.4, 0.6], atoms)
 
 
