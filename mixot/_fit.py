@@ -141,7 +141,7 @@ def fit(
     parts = rows, kernel, background, method, constraints
     request = Request(*parts, key, init, limits, optimizer, starts, valid, empty, damping)
     if stream is None:
-        source = Source.of(request, given, None if weights is None else weighting)
+        source = Source.of(given, method, constraints, None if weights is None else weighting)
         result = replaced(fit_request(request), source=source)
     else:
         result = fit_stream(request, stream)

@@ -150,9 +150,7 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
         kernel.check_design(rows)
     rows = weighted_as(weighting := options.pop("weighting", "frequency"), rows)
     constraints = given.constraints(kernel.domain(rows.x.shape[1:]), given.max_k)
-    # The user may go on to change an array in place.
-    kept = jax.tree.map(lambda a: np.array(a) if is_concrete(a) else a, rows)
-    source = Source(kept, method, constraints, None if given.weights is None else weighting)
+    source = Source.of(rows, method, constraints, None if given.weights is None else weighting)
     length = rows.size
     if is_concrete(rows.weights):
         n = float(rows.weights.sum(dtype=float))

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from mixot._arrays import is_concrete
-from mixot._setup import Request
 from mixot.data import Rows
 from mixot.methods import Method
 from mixot.solver.constraints import Constraints
@@ -27,8 +26,11 @@ class Source(eqx.Module):
 
     @staticmethod
     def of(
-        request: Request, rows: Rows, weighting: Literal["frequency", "sampling"] | None
+        rows: Rows,
+        method: Method,
+        constraints: Constraints,
+        weighting: Literal["frequency", "sampling"] | None,
     ) -> "Source":
         # The user may go on to change an array in place.
         rows = jax.tree.map(lambda a: np.array(a) if is_concrete(a) else a, rows)
-        return Source(rows, request.method, request.constraints, weighting)
+        return Source(rows, method, constraints, weighting)
