@@ -1,6 +1,17 @@
 """Estimate mixing measures, and measure them by optimal transport."""
 
-from mixot import background, domains, kernels, order, penalties, rkhs, transport
+from mixot import (
+    background,
+    bayes,
+    domains,
+    grouped,
+    kernels,
+    order,
+    penalties,
+    rkhs,
+    theory,
+    transport,
+)
 from mixot._bootstrap import bootstrap
 from mixot._empirical_bayes import Posteriors, empirical_bayes
 from mixot._fit import fit
@@ -11,6 +22,7 @@ from mixot._select_order import select_order
 from mixot._stream import Stream
 from mixot._unconstrained import Unconstrained
 from mixot.data import Intervals
+from mixot.groups import Groups
 from mixot.measure import MixingMeasure
 from mixot.methods import KS, MLE, MMD, Hellinger, Method, Moments, PhiDistance, Sinkhorn
 from mixot.mixture import Mixture
@@ -24,6 +36,7 @@ __all__ = [
     "MMD",
     "ConvergenceWarning",
     "Fit",
+    "Groups",
     "Hellinger",
     "Intervals",
     "Method",
@@ -39,10 +52,12 @@ __all__ = [
     "Stream",
     "Unconstrained",
     "background",
+    "bayes",
     "bootstrap",
     "domains",
     "empirical_bayes",
     "fit",
+    "grouped",
     "kernels",
     "npmle",
     "order",
@@ -50,6 +65,7 @@ __all__ = [
     "replicate",
     "rkhs",
     "select_order",
+    "theory",
     "transport",
     "wasserstein",
 ]

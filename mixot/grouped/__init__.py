@@ -1,0 +1,1 @@
+"""Point estimates for hierarchies of groups."""

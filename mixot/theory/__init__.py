@@ -1,0 +1,1 @@
+"""Whether a kernel, at a measure, can be estimated, and how fast."""
