@@ -1,6 +1,5 @@
 """`fit`: check the arguments, then run the solver in standard units."""
 
-import numbers
 import warnings
 from typing import Any, Literal
 
@@ -25,7 +24,7 @@ from mixot.result import Fit
 from mixot.solver.descent import Limits
 from mixot.solver.options import read_constraints
 from mixot.solver.solve import solve
-from mixot.status import ConvergenceWarning, Status, require
+from mixot.status import ConvergenceWarning, Status, positive_integer, require, require_positive
 from mixot.uncertainty.source import Source
 
 # An atom of `init` this light is revived.
@@ -135,7 +134,7 @@ def fit(
         empty = None if is_concrete(empty) and not empty.any() else empty
     if damping is not None:
         damping = as_numbers(damping, "damping").reshape(())
-        sound &= require((damping > 0) & (damping < np.inf), "damping must be positive and finite.")
+        sound &= require_positive(damping, "damping")
 
     valid = tuple(None if flag is True else flag for flag in (readable, sound))
     parts = rows, kernel, background, method, constraints
@@ -148,15 +147,6 @@ def fit(
     if is_concrete(result.status) and (status := Status(int(result.status))) > Status.SPURIOUS:
         warnings.warn(f"The fit {status.message}.", ConvergenceWarning, stacklevel=2)
     return result
-
-
-def positive_integer(value: Any, name: str) -> int:
-    whole = isinstance(value, numbers.Integral) or (
-        is_concrete(value) and getattr(value, "shape", None) == () and value.dtype.kind in "iu"
-    )
-    if not whole or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{name} must be a positive integer that is not traced, not {value!r}.")
-    return int(value)
 
 
 def read_limits(

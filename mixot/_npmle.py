@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mixot._arrays import as_numbers, is_concrete
-from mixot._fit import positive_integer
 from mixot._intake import read_rows
 from mixot.data import Intervals, Known, Rows
 from mixot.kernels import Kernel, NormalLocation
@@ -22,7 +21,7 @@ from mixot.nonparametric.ascent import TooManyAtoms
 from mixot.nonparametric.correlated import COVARIANCE, CorrelatedMixture, CorrelatedNormal
 from mixot.nonparametric.solve import Solution, in_float64, solve
 from mixot.result import Fit
-from mixot.status import ConvergenceWarning, Status
+from mixot.status import ConvergenceWarning, Status, positive_integer
 from mixot.transport._callback import on_host, one_by_one
 
 MAX_COORDINATES = 10

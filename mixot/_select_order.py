@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mixot._arrays import is_concrete, replaced
-from mixot._fit import fit, positive_integer
+from mixot._fit import fit
 from mixot._intake import compact, padded_length, read_rows, read_truncation, weighted_as
 from mixot._stream import Stream
 from mixot.data import LOWER, UPPER, Intervals
@@ -22,7 +22,7 @@ from mixot.methods import Method
 from mixot.order import BIC, Comparison, Criterion, Path, Selection
 from mixot.order._base import Choice
 from mixot.order._task import Task, pick
-from mixot.status import ConvergenceWarning, Status
+from mixot.status import ConvergenceWarning, Status, positive_integer
 from mixot.uncertainty.source import Source
 
 # A simulated data set stops growing here: a statistic's null law has long since settled.

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from mixot._arrays import as_numbers, replaced
@@ -16,7 +15,7 @@ from mixot._closure import Closure
 from mixot._spread import local_spread
 from mixot.domains import FullCovariance, Scale
 from mixot.measure import MixingMeasure
-from mixot.status import require
+from mixot.status import require_positive
 
 Scalar = Float[Array, ""]
 
@@ -25,7 +24,7 @@ def _strength(value: Any, name: str = "strength") -> Any:
     if value is None:
         return None
     value = as_numbers(value, name)
-    require((value > 0) & (value < np.inf), f"{name} must be positive and finite.")
+    require_positive(value, name)
     return value
 
 

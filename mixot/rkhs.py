@@ -19,7 +19,7 @@ from scipy import special
 
 from mixot import _bumps
 from mixot._arrays import as_numbers
-from mixot.status import require
+from mixot.status import require_positive
 
 Scalar = Float[Array, ""]
 _MATERN_TERMS = 32
@@ -27,7 +27,7 @@ _MATERN_TERMS = 32
 
 def _positive(value: Any, name: str) -> Array:
     value = as_numbers(value, name).reshape(())
-    require((value > 0) & (value < np.inf), f"{name} must be positive and finite.")
+    require_positive(value, name)
     return value
 
 

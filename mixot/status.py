@@ -1,6 +1,7 @@
 """How a fit ended, as a code that can be traced, and the checks that feed it."""
 
 import enum
+import numbers
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,3 +52,16 @@ def require(holds: Any, message: str) -> Bool[Array, ""] | bool:
     if not np.all(holds):
         raise ValueError(message)
     return True
+
+
+def positive_integer(value: Any, name: str) -> int:
+    whole = isinstance(value, numbers.Integral) or (
+        is_concrete(value) and getattr(value, "shape", None) == () and value.dtype.kind in "iu"
+    )
+    if not whole or isinstance(value, bool) or value < 1:
+        raise ValueError(f"{name} must be a positive integer that is not traced, not {value!r}.")
+    return int(value)
+
+
+def require_positive(value: Any, name: str) -> Bool[Array, ""] | bool:
+    return require((value > 0) & (value < np.inf), f"{name} must be positive and finite.")

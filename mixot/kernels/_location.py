@@ -3,13 +3,12 @@
 from typing import Any, Self
 
 import jax
-import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from mixot._arrays import as_numbers, replaced
 from mixot.domains import Real
 from mixot.kernels._base import Kernel, Shape, Symmetry
-from mixot.status import require
+from mixot.status import require_positive
 
 
 class LocationKernel(Kernel):
@@ -31,9 +30,7 @@ class LocationKernel(Kernel):
         self.validate()
 
     def validate(self) -> Any:
-        return require(
-            (self.scale > 0) & (self.scale < np.inf), "scale must be positive and finite."
-        )
+        return require_positive(self.scale, "scale")
 
     def domain(self, shape: Shape) -> Real:
         return Real(shape)

@@ -23,7 +23,7 @@ from mixot.methods._base import (
 )
 from mixot.methods._frame import Frame
 from mixot.rkhs import Gaussian, ReproducingKernel
-from mixot.status import require
+from mixot.status import require_positive
 
 Scalar = Float[Array, ""]
 
@@ -66,8 +66,7 @@ class MMD(Method):
     def _validate_bandwidth(self) -> Any:
         if self.bandwidth is None:
             return True
-        holds = (self.bandwidth > 0) & (self.bandwidth < np.inf)
-        return require(holds, "bandwidth must be positive and finite.")
+        return require_positive(self.bandwidth, "bandwidth")
 
     def validate(self, kernel: Kernel, rows: Rows, k: int) -> Any:
         if self.bandwidth is not None and self.bandwidth.shape not in ((), (rows.columns,)):

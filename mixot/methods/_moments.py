@@ -20,7 +20,7 @@ from mixot.methods import _denoising
 from mixot.methods._contrasts import Contrasts, Norm
 from mixot.methods._frame import Frame
 from mixot.methods._matching import Expected, Scalar
-from mixot.status import require
+from mixot.status import require, require_positive
 
 # The weighting is a dense matrix in the moments.
 MAX_MOMENTS = 1000
@@ -78,7 +78,7 @@ class Moments(Contrasts):
         self.centre = None if centre is None else as_numbers(centre, "centre")
         self.scale = None if scale is None else as_numbers(scale, "scale")
         if self.scale is not None:
-            require((self.scale > 0) & (self.scale < np.inf), "scale must be positive and finite.")
+            require_positive(self.scale, "scale")
 
     def obstacle(self, kernel: Kernel, rows: Rows) -> str | None:
         if kernel.has_polynomials:

@@ -3,7 +3,6 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mixot._arrays import as_numbers, replaced
@@ -14,7 +13,7 @@ from mixot.kernels import Kernel
 from mixot.methods._frame import Frame
 from mixot.methods._histograms import Cells, Masses, Windows, cdf_obstacle, histogram_obstacle
 from mixot.methods._matching import Expected, Matching, Scalar
-from mixot.status import require
+from mixot.status import require_positive
 from mixot.transport._entropic import entropic_optimum
 
 _CELLS, _WINDOWS, _MAX_STEPS = 24, 64, 200
@@ -47,8 +46,7 @@ class Sinkhorn(Matching):
         self._validate_epsilon()
 
     def _validate_epsilon(self) -> Any:
-        holds = self.epsilon is None or (self.epsilon > 0) & (self.epsilon < np.inf)
-        return require(holds, "epsilon must be positive and finite.")
+        return self.epsilon is None or require_positive(self.epsilon, "epsilon")
 
     def validate(self, kernel: Kernel, rows: Rows, k: int) -> Any:
         return self._validate_epsilon()

@@ -6,14 +6,13 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from mixot import _bumps
 from mixot._arrays import as_numbers, frozen, is_concrete
 from mixot.mixture import Mixture
 from mixot.rkhs import Gaussian, ReproducingKernel
-from mixot.status import require
+from mixot.status import require_positive
 from mixot.transport._arguments import as_count
 from mixot.transport._densities.density import (
     DEFAULT_SAMPLES,
@@ -53,7 +52,7 @@ def mmd(
     bandwidth = as_numbers(bandwidth, "bandwidth")
     if bandwidth.ndim > 1 or bandwidth.size not in (1, ours.columns):
         raise ValueError(f"bandwidth has shape {bandwidth.shape}, for {ours.columns} column(s).")
-    require((bandwidth > 0) & (bandwidth < np.inf), "bandwidth must be positive and finite.")
+    require_positive(bandwidth, "bandwidth")
     arguments = ours, theirs, rkhs or Gaussian(), bandwidth.squeeze()
     if samples is None and ((ours.is_normal and theirs.is_normal) or _share_products(p, q)):
         return run(over_densities, *arguments, of=_closed_form)
