@@ -12,6 +12,7 @@ from mixot import (
     theory,
     transport,
 )
+from mixot._binned import sample_binned
 from mixot._bootstrap import bootstrap
 from mixot._empirical_bayes import Posteriors, empirical_bayes
 from mixot._fit import fit
@@ -20,6 +21,7 @@ from mixot._replicate import replicate
 from mixot._resamples import Refits
 from mixot._select_order import select_order
 from mixot._stream import Stream
+from mixot._study import study
 from mixot._unconstrained import Unconstrained
 from mixot.data import Intervals
 from mixot.groups import Groups
@@ -28,12 +30,14 @@ from mixot.methods import KS, MLE, MMD, Hellinger, Method, Moments, PhiDistance,
 from mixot.mixture import Mixture
 from mixot.result import Fit
 from mixot.status import ConvergenceWarning, Status
+from mixot.studies import CheckpointWarning, Rate, Study
 from mixot.transport import wasserstein
 
 __all__ = [
     "KS",
     "MLE",
     "MMD",
+    "CheckpointWarning",
     "ConvergenceWarning",
     "Fit",
     "Groups",
@@ -46,10 +50,12 @@ __all__ = [
     "NonparametricFit",
     "PhiDistance",
     "Posteriors",
+    "Rate",
     "Refits",
     "Sinkhorn",
     "Status",
     "Stream",
+    "Study",
     "Unconstrained",
     "background",
     "bayes",
@@ -64,7 +70,9 @@ __all__ = [
     "penalties",
     "replicate",
     "rkhs",
+    "sample_binned",
     "select_order",
+    "study",
     "theory",
     "transport",
     "wasserstein",

@@ -1,17 +1,32 @@
 """Recognise a traced program that was seen before. JAX compares programs by identity alone."""
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Hashable
-from typing import Any
+import hashlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 # Their rules are new closures at each trace, and play no part in a program that is only run.
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+_PLAIN = str | int | float | enum.Enum | np.dtype | np.generic | None
+
+
+class _Fingerprint(NamedTuple):
+    """A digest that is the same in every process, and the objects that it cannot describe."""
+
+    digest: str
+    objects: tuple
+
+
+# The programs that `jit` remembers are most of any other, and are read once.
+_SEEN: weakref.WeakKeyDictionary[Any, dict[bool, _Fingerprint]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,47 +41,76 @@ class Program:
     differentiable: bool = False
 
     @functools.cached_property
-    def _identity(self) -> Hashable:
-        return _fingerprint(self.jaxpr, () if self.differentiable else _WITH_RULES)
+    def _identity(self) -> _Fingerprint:
+        return _fingerprint(self.jaxpr, self.differentiable)
+
+    @property
+    def digest(self) -> str:
+        """Names the program across processes, but for what its callbacks do."""
+        return self._identity.digest
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.digest)
 
 
-def _fingerprint(jaxpr: Jaxpr, ruleless: tuple[str, ...]) -> Hashable:
-    numbers = {}
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, those within loops and calls too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
-    def name(variable: Any) -> Hashable:
-        if isinstance(variable, Literal):
-            return variable.aval, _contents(variable.val)
-        return variable.aval, numbers.setdefault(variable, len(numbers))
 
-    def describe(equation: JaxprEqn) -> Hashable:
+def digest_of(*values: Any) -> str:
+    """A name for the contents of arrays and keys."""
+    digest = hashlib.sha256()
+    for value in values:
+        if jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                value = jax.random.key_data(value)
+        digest.update(np.asarray(value).tobytes())
+    return digest.hexdigest()
+
+
+def _fingerprint(jaxpr: Jaxpr, with_rules: bool) -> _Fingerprint:
+    seen = _SEEN.setdefault(jaxpr, {})
+    if with_rules in seen:
+        return seen[with_rules]
+    numbers, objects = {}, []
+
+    def name(variable: Any) -> Any:
+        literal = isinstance(variable, Literal)
+        if not literal and variable in numbers:
+            return numbers[variable]
+        kind = [str(getattr(variable.aval, a, "")) for a in ("shape", "dtype", "weak_type")]
+        if literal:
+            return kind, digest_of(variable.val)
+        return kind, numbers.setdefault(variable, len(numbers))
+
+    def parameter(value: Any) -> Any:
+        if isinstance(value, ClosedJaxpr | Jaxpr):
+            inner = _fingerprint(getattr(value, "jaxpr", value), with_rules)
+            objects.append(inner.objects)
+            return inner.digest, digest_of(*getattr(value, "consts", ()))
+        if isinstance(value, tuple | list):
+            return [parameter(item) for item in value]
+        if isinstance(value, _PLAIN):
+            return value
+        objects.append(value)
+        return type(value).__name__
+
+    def describe(equation: JaxprEqn) -> Any:
         params = equation.params
-        if equation.primitive.name in ruleless:
+        if equation.primitive.name in _WITH_RULES and not with_rules:
             params = {key: params[key] for key in params.keys() & {"call", "call_jaxpr"}}
-        variables = tuple(map(name, [*equation.invars, *equation.outvars]))
-        return equation.primitive, variables, _parameter(sorted(params.items()), ruleless)
+        objects.append(equation.primitive)
+        variables = [name(variable) for variable in (*equation.invars, *equation.outvars)]
+        return equation.primitive.name, variables, parameter(sorted(params.items()))
 
-    inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-    return inputs, tuple(map(describe, jaxpr.eqns)), tuple(map(name, jaxpr.outvars))
-
-
-def _parameter(value: Any, ruleless: tuple[str, ...]) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        return _fingerprint(value.jaxpr, ruleless), tuple(map(_contents, value.consts))
-    if isinstance(value, Jaxpr):
-        return _fingerprint(value, ruleless)
-    if isinstance(value, tuple | list):
-        return tuple(_parameter(item, ruleless) for item in value)
-    return value
-
-
-def _contents(value: Any) -> bytes:
-    if jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key):
-        with jax.ensure_compile_time_eval():
-            value = jax.random.key_data(value)
-    return np.asarray(value).tobytes()
+    inputs = [name(variable) for variable in (*jaxpr.constvars, *jaxpr.invars)]
+    text = repr((inputs, [describe(e) for e in jaxpr.eqns], [name(v) for v in jaxpr.outvars]))
+    seen[with_rules] = _Fingerprint(hashlib.sha256(text.encode()).hexdigest(), tuple(objects))
+    return seen[with_rules]

@@ -34,6 +34,7 @@ def unoptimised(request):
     """Compiling is most of the quick tests' time. The slow ones run the fully optimised code."""
     name = "jax_disable_most_optimizations"
     before = jax.config.read(name)
-    jax.config.update(name, request.node.get_closest_marker("slow") is None)
+    marks = {mark.name for mark in request.node.iter_markers()}
+    jax.config.update(name, "slow" not in marks or "unoptimised" in marks)
     yield
     jax.config.update(name, before)

@@ -197,6 +197,7 @@ def test_a_large_model_follows_a_bound_on_its_weights():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 @pytest.mark.parametrize("name", ["penalties", "epsilon", "rkhs"])
 def test_a_methods_own_parameters(name):
     kernel, truth = model("normal")
@@ -260,6 +261,7 @@ PAIRS = [
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 @pytest.mark.parametrize(("name", "method"), PAIRS)
 def test_every_pair_passes_check_grads_to_second_order(name, method):
     kernel, truth = model(name)

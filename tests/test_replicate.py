@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,9 @@ import pytest
 from jax import monitoring
 
 import mixot as mx
-from mixot import _replicate
+from mixot.batching import chunks, progress, runner, widths
+from mixot.batching.cluster import Cluster
+from mixot.batching.traced import trace
 
 KEY = jax.random.key(0)
 SHIFT = 0.0
@@ -45,7 +49,7 @@ def test_replicate_i_depends_on_the_key_and_i_alone(dtype, batch_size):
 
 def test_several_workers_give_the_same_result(x64, monkeypatch):
     alone = mx.replicate(draw, KEY, 999)
-    monkeypatch.setattr(_replicate, "_cores", lambda: 4)
+    monkeypatch.setattr(runner, "cores", lambda: 4)
     np.testing.assert_array_equal(mx.replicate(draw, KEY, 999), alone)
 
 
@@ -53,8 +57,14 @@ def test_an_accelerator_gets_a_batch_that_fits_its_memory(monkeypatch):
     def mean(key):
         return jax.random.normal(key, (1000,)).mean()
 
-    monkeypatch.setattr(_replicate, "_accelerator_memory", lambda: 2**20)
-    assert 1 < _replicate._default_width(mean, KEY) <= 2**20 // 4000
+    def width(count):
+        return widths.default_width(trace(mean, KEY).replicates, count, 2**22)
+
+    widest = width(10**6)
+    assert 16 < widest <= 2**22 // 4000
+    # No batch is mostly idle.
+    assert width(10) == 10 and widest / 2 < width(widest + 1) < 0.7 * widest
+    monkeypatch.setattr(widths, "memory_budget", lambda device: 2**20)
     np.testing.assert_allclose(mx.replicate(mean, KEY, 30), by_hand(mean, KEY, 30), atol=1e-6)
 
 
@@ -82,7 +92,8 @@ def test_any_pytree_is_stacked(transform):
 
 
 def test_leaves_that_are_not_numbers_pass_through():
-    assert mx.replicate(lambda key: ("label", draw(key)), KEY, 2)[0] == "label"
+    label, names, _ = mx.replicate(lambda key: ("label", np.array(["a", "b"]), draw(key)), KEY, 2)
+    assert label == "label" and names.tolist() == ["a", "b"]
 
 
 @pytest.mark.parametrize("batch_size", [None, 4])
@@ -173,7 +184,7 @@ def test_a_plain_call_returns_large_results_in_small_chunks():
     def wide(key):
         return jax.random.bits(key, (2**19,), np.uint32)
 
-    assert _replicate._trace_batch(wide, KEY, 1)[0].batches_per_chunk == 2
+    assert chunks.capacity(trace(wide, KEY).replicates, 1) == 2
     np.testing.assert_array_equal(mx.replicate(wide, KEY, 5), by_hand(wide, KEY, 5))
 
 
@@ -199,3 +210,35 @@ def test_a_traced_count_and_an_empty_batch_are_refused():
         jax.jit(lambda count: mx.replicate(draw, KEY, count))(3)
     with pytest.raises(ValueError, match="batch_size"):
         mx.replicate(draw, KEY, 3, batch_size=0)
+
+
+def test_a_batch_that_the_compiler_finds_too_large_is_narrowed(monkeypatch):
+    def median(key):
+        return jnp.sort(jax.random.normal(key, (1000,)))[500]
+
+    monkeypatch.setattr(widths, "memory_budget", lambda device: 2**16)
+    monkeypatch.setattr(widths, "default_width", lambda *_: 256)
+    run = runner.Runner(trace(median, KEY), KEY, 40, None, Cluster.of(None))
+    np.testing.assert_allclose(run.run(0, 40, print)[0], by_hand(median, KEY, 40), atol=1e-6)
+    assert run.width <= 2**16 // 4000
+
+
+def test_a_changed_number_does_not_compile(compilations):
+    mx.replicate(lambda key: draw(key) * 2.5 + 7, KEY, 3)
+    expected = by_hand(draw, KEY, 3) * 0.5 - 1
+    compilations.clear()
+    np.testing.assert_allclose(
+        mx.replicate(lambda key: draw(key) * 0.5 + -1, KEY, 3), expected, 1e-6
+    )
+    assert not compilations
+
+
+def test_the_bar_is_quiet_without_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    mx.replicate(draw, KEY, 50)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    mx.replicate(draw, KEY, 50, progress=False)
+    assert capsys.readouterr() == ("", "")
+    mx.replicate(draw, KEY, 50)
+    assert "/50" in capsys.readouterr().err

@@ -1,0 +1,52 @@
+"""The devices that share a run, and the little that their hosts must tell each other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+AXIS = "replicates"
+
+
+class Cluster(NamedTuple):
+    """This host's devices, and its place among the hosts that take part."""
+
+    mesh: Mesh
+    host: int
+    hosts: int
+
+    @staticmethod
+    def of(devices: Sequence[Any] | None) -> "Cluster":
+        if devices is None:
+            chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+            devices = [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
+        if not np.iterable(devices) or not all(isinstance(d, jax.Device) for d in devices):
+            raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")
+        local = [d for d in dict.fromkeys(devices) if d.process_index == jax.process_index()]
+        hosts = len({device.process_index for device in devices})
+        if not local or hosts not in (1, jax.process_count()):
+            raise ValueError(
+                "devices must name some of this host's alone, or some of every host's."
+            )
+        return Cluster(Mesh(local, (AXIS,)), jax.process_index() if hosts > 1 else 0, hosts)
+
+    def gather(self, message: bytes) -> list[bytes]:
+        """Every host's message. It waits for all of them."""
+        if self.hosts == 1:
+            return [message]
+        from jax.experimental.multihost_utils import process_allgather
+
+        lengths = process_allgather(np.uint32(len(message))).ravel()
+        # A few lengths, since each is compiled.
+        padded = message.ljust(1 << max(int(lengths.max()).bit_length(), 10), b"\0")
+        messages = process_allgather(np.frombuffer(padded, np.uint8))
+        return [own[:length].tobytes() for own, length in zip(messages, lengths, strict=True)]
+
+    def require_agreement(self, text: str) -> None:
+        if len(set(self.gather(text.encode()))) > 1:
+            raise ValueError(
+                "The hosts disagree on the experiment, the key or the count. Run the same program "
+                "on each, or give each its own work with devices=jax.local_devices()."
+            )
