@@ -29,6 +29,11 @@ def as_numbers(value: Any, name: str) -> Any:
     float32 stays float32. Integers, booleans and lists become float64, which `to_device`
     later lowers to JAX's default.
     """
+    if type(value).__name__ == "Groups":
+        raise TypeError(
+            f"{name} is Groups, which need kernels.Product(kernel), or mixot.grouped. To pool "
+            "their rows, pass groups.x."
+        )
     if not is_concrete(value):
         array = jnp.asarray(value)
         if jnp.iscomplexobj(array):

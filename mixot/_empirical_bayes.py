@@ -110,7 +110,10 @@ def empirical_bayes(
 
 def _require_possible(mixture: Mixture, x: Any, known: Any) -> None:
     possible = np.isfinite(mixture.log_prob(x, known=known)).ravel()
-    if not isinstance(x, Intervals) and np.prod(mixture.row_shape) == 1:
+    if (
+        not (isinstance(x, Intervals) or mixture.kernel.takes_groups)
+        and np.prod(mixture.row_shape) == 1
+    ):
         possible &= ~np.isnan(as_numbers(x, "x")).ravel()
     if not possible.all():
         raise ValueError(

@@ -17,6 +17,7 @@ from mixot._setup import Request, prepare
 from mixot._stream import Stream, fit_stream, survey
 from mixot.background import Background
 from mixot.data import Intervals
+from mixot.groups import Groups
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, conform
 from mixot.methods import MLE, Method
@@ -32,7 +33,7 @@ _EMPTY = 1e-7
 
 
 def fit(
-    x: ArrayLike | Intervals | Stream,
+    x: ArrayLike | Intervals | Stream | Groups,
     kernel: Kernel,
     k: int,
     *,
@@ -62,6 +63,7 @@ def fit(
 
     Args:
         x: The data: `(n,)` or `(n, d)`, `Intervals`, or a `Stream`. The fit has its dtype.
+            For `kernels.Product` it is `Groups` or `(m, N, ...)`, and a group counts as a row.
         kernel: The family of the components.
         k: The number of atoms.
         key: Seeds the starts. Not needed if `init` is the only one.

@@ -4,6 +4,7 @@ Concrete input is checked in NumPy and raises. Traced input goes through the sam
 which become a flag.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,13 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mixot._arrays import as_numbers, is_concrete
+from mixot._arrays import as_numbers, is_concrete, replaced
+from mixot._grouping import padded_count
 from mixot._joint import WithBackground
 from mixot._known import point_within, read_known
 from mixot._precision import check_precision
 from mixot.background import Background
-from mixot.data import COVARIATES, LOWER, OBSERVED, UPPER, Intervals, Rows
+from mixot.data import (
+    COVARIATES,
+    GROUPING,
+    LOWER,
+    OBSERVED,
+    UPPER,
+    Intervals,
+    Rows,
+    laid_out,
+    ungrouped,
+    unrepeated,
+)
+from mixot.groups import read_groups
 from mixot.kernels import Kernel
+from mixot.kernels._product import GroupKernel
 from mixot.status import require
 
 Valid = Bool[Array, ""] | bool
@@ -44,6 +59,12 @@ def read_rows(
         masks: Whether traced rows should carry a mask of their missing cells, if that is cheap.
         whole: False for one block of the data, which is only checked row by row, and not rounded.
     """
+    if isinstance(kernel, GroupKernel):
+        if isinstance(x, Intervals) or window is not None or background is not None or not whole:
+            raise NotImplementedError(
+                f"{kernel.name} cannot take Intervals, a Stream, truncation= or background=."
+            )
+        return _read_groups(x, kernel, weights, known, masks)
     kernel.check_labels(list(getattr(x, "columns", ())))
     intervals = x if isinstance(x, Intervals) else None
     x = _shape_rows(as_numbers(x, "x") if intervals is None else intervals.lower, kernel)
@@ -121,6 +142,39 @@ def read_rows(
     return jax.tree.map(xp.asarray, rows).take(index, rows.weights), valid
 
 
+def _read_groups(
+    x: Any, kernel: GroupKernel, weights: Any, known: Any, masks: bool
+) -> tuple[Rows, Valid]:
+    """Rows with a grouping, from the user's groups or from rows that had one already."""
+    grouping = known.get(GROUPING) if isinstance(known, dict) else None
+    if grouping is None:
+        groups, known = read_groups(x, known)
+        x, labels, count, repeats = groups.x, groups.labels, groups.count, groups.repeats
+        valid = groups.valid
+    else:
+        known, count, repeats, valid = ungrouped(known), grouping.count, grouping.repeats, True
+        labels, repeats = grouping.each(jnp.arange(count)), repeats.ravel()
+    weights = np.ones(count) if weights is None else _read_weights(weights, count, "group")
+    valid &= _require_rows((weights >= 0) & (weights < np.inf), weights, _BAD_WEIGHT)
+
+    xp: Any = np if is_concrete(labels, weights, repeats) else jnp
+    idle = ~(xp.asarray(weights) > 0)[labels]
+    absent = (x != x).reshape(len(x), -1).all(1)
+    xp = xp if is_concrete(absent) else jnp
+    frequencies = xp.where(idle | absent, 0, repeats)
+    rows, readable = read_rows(x, kernel.kernel, frequencies, known, masks=masks)
+    xp = xp if is_concrete(rows.weights) else jnp
+    # A group without weight keeps its rows, for the derivative in that weight.
+    repeats = xp.where(idle & ~absent, repeats, rows.weights).astype(rows.weights.dtype)
+    if grouping is None:
+        rows, grouping, fits = kernel.arranged(replaced(rows, weights=repeats), labels, count)
+        valid &= fits
+    else:
+        grouping = replaced(grouping, repeats=grouping.places(repeats))
+    weights = xp.where(grouping.sizes > 0, weights, 0).astype(repeats.dtype)
+    return Rows(rows.x, weights, rows.known | {GROUPING: grouping}), valid & readable
+
+
 def read_truncation(truncation: Any) -> tuple[tuple[Any, Any] | None, Valid]:
     if truncation is None:
         return None, True
@@ -152,7 +206,7 @@ def compact(rows: Rows, kernel: Kernel) -> Rows:
         return rows
     index = np.flatnonzero(rows.weights)
     weights = rows.weights[index]
-    if (kernel.discrete or LOWER in rows.known) and COVARIATES not in rows.known:
+    if (kernel.discrete or LOWER in rows.known) and not {COVARIATES, GROUPING} & set(rows.known):
         cells = np.column_stack([a[index] for a in (rows.x, *rows.known.values())])
         # NumPy sorts rows far faster as strings of bytes.
         kind = cells.dtype if cells.shape[1] == 1 else f"V{cells[0].nbytes}"
@@ -166,9 +220,33 @@ def padded(rows: Rows) -> Rows:
     """Concrete rows, followed by weightless ones up to one of a few lengths."""
     if not is_concrete(rows):
         return rows
+    if rows.grouping is not None:
+        return padded_groups(rows, padded_count(rows.size))
     padding = (0, padded_length(rows.size) - rows.size)
     index = np.pad(np.arange(rows.size), padding, "edge")
     return rows.take(index, np.pad(rows.weights, padding))  # pyright: ignore[reportArgumentType]
+
+
+def padded_groups(rows: Rows, count: int, strips: Callable[[int], int] = padded_count) -> Rows:
+    """Concrete groups, followed by empty ones up to `count`."""
+    grouping, weights = rows.known[GROUPING], np.pad(rows.weights, (0, count - rows.size))
+    length = count if grouping.owners is None else strips(len(grouping.owners))
+    return rows.regrouped(*grouping.padded(count, length), weights)  # pyright: ignore
+
+
+def one_by_one(rows: Rows) -> Rows:
+    """Concrete groups in which no group and no row stands for several, as a simulation needs."""
+    if (rows.weights != np.round(rows.weights)).any():
+        raise NotImplementedError("To simulate groups, their weights must be whole numbers.")
+    index: Any = np.arange(rows.size).repeat(np.asarray(rows.weights, int))
+    ones: Any = np.ones(len(index), rows.weights.dtype)
+    rows = jax.tree.map(np.asarray, rows).take(index, ones)
+    if np.isin((grouping := rows.known[GROUPING]).repeats, (0, 1)).all():
+        return rows
+    rows, grouping = laid_out(
+        *unrepeated(rows.flat(), grouping.each(np.arange(len(ones)))), len(ones)
+    )
+    return Rows(rows.x, ones, rows.known | {GROUPING: grouping})
 
 
 def padded_length(count: int) -> int:
@@ -207,11 +285,12 @@ def _shape_rows(x: Any, kernel: Kernel) -> Any:
     return x.reshape(len(x), *kernel.row_shape(x.size // len(x)))
 
 
-def _read_weights(weights: Any, count: int) -> Any:
+def _read_weights(weights: Any, count: int, unit: str = "row") -> Any:
     weights = as_numbers(weights, "weights")
     if weights.shape not in ((count,), (count, 1)):
         raise ValueError(
-            f"weights has shape {weights.shape}, but x has {count} rows. Give one weight to a row."
+            f"weights has shape {weights.shape}, but x has {count} {unit}s. Give one weight to a "
+            f"{unit}."
         )
     return weights.reshape(count)
 

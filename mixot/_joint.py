@@ -13,7 +13,7 @@ from mixot._arrays import safe_divide, select
 from mixot.background import Background
 from mixot.data import LOWER, OBSERVED, UPPER, Known, Rows
 from mixot.domains import Atom, Domain, Real, Record
-from mixot.kernels._base import Kernel, Scalar, Shape
+from mixot.kernels._base import Kernel, Scalar, Shape, delegate
 from mixot.kernels._masses import LOG_ZERO
 from mixot.measure import MixingMeasure, assemble
 
@@ -46,10 +46,6 @@ def separate(joint: MixingMeasure) -> tuple[MixingMeasure, Scalar]:
     return assemble(weights, atoms, joint.domain.fields[0][1]), joint.weights[-1]
 
 
-def _delegate(name: str) -> Any:
-    return property(lambda self: getattr(self.kernel, name))
-
-
 def _in_both(name: str) -> Any:
     return property(lambda self: getattr(self.kernel, name) and getattr(self.background, name))
 
@@ -60,11 +56,11 @@ class WithBackground(Kernel):
     kernel: Kernel
     background: Background
 
-    known_names, known_conditions = _delegate("known_names"), _delegate("known_conditions")
-    discrete, period, feature = map(_delegate, ("discrete", "period", "feature"))
-    columns, row_shape, cluster_width = map(_delegate, ("columns", "row_shape", "cluster_width"))
-    has_density, has_em, collapses = map(_delegate, ("has_density", "has_em", "collapses"))
-    discrete_columns, check_labels = _delegate("discrete_columns"), _delegate("check_labels")
+    known_names, known_conditions = delegate("known_names"), delegate("known_conditions")
+    discrete, period, feature = map(delegate, ("discrete", "period", "feature"))
+    columns, row_shape, cluster_width = map(delegate, ("columns", "row_shape", "cluster_width"))
+    has_density, has_em, collapses = map(delegate, ("has_density", "has_em", "collapses"))
+    discrete_columns, check_labels = delegate("discrete_columns"), delegate("check_labels")
     has_background = heavy_tailed = True
     has_cdf, marginalises = map(_in_both, ("has_cdf", "marginalises"))
     # A background may have steps, which a summary would blur.

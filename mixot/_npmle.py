@@ -13,12 +13,14 @@ from jaxtyping import Array, ArrayLike, Float
 from mixot._arrays import as_numbers, is_concrete
 from mixot._intake import read_rows
 from mixot.data import Intervals, Known, Rows
-from mixot.kernels import Kernel, NormalLocation
+from mixot.groups import Groups
+from mixot.kernels import Kernel, NormalLocation, Product
 from mixot.kernels._gaussian import GaussianKernel
 from mixot.measure import assemble
 from mixot.mixture import Mixture
 from mixot.nonparametric.ascent import TooManyAtoms
 from mixot.nonparametric.correlated import COVARIANCE, CorrelatedMixture, CorrelatedNormal
+from mixot.nonparametric.products import all_vary
 from mixot.nonparametric.solve import Solution, in_float64, solve
 from mixot.result import Fit
 from mixot.status import ConvergenceWarning, Status, positive_integer
@@ -46,7 +48,7 @@ class NonparametricFit(Fit):
 
 
 def npmle(
-    x: ArrayLike | Intervals,
+    x: ArrayLike | Intervals | Groups,
     kernel: Kernel,
     *,
     weights: ArrayLike | None = None,
@@ -60,7 +62,7 @@ def npmle(
     the result's `status`. It has no derivatives.
 
     Args:
-        x: The data, `(n,)`, `(n, d)` or `Intervals`. The result has its dtype.
+        x: The data, as for `fit`, but not a `Stream`. The result has its dtype.
         kernel: A family whose likelihood is bounded, such as `NormalLocation` or `Poisson`.
         weights: The frequency of each row.
         known: Known values by row: `{"scale": errors}`, `{"trials": counts}`, or for
@@ -76,14 +78,14 @@ def npmle(
     if max_atoms is None:
         max_atoms = _MAX_ATOMS if concrete else _TRACED_ATOMS
     max_atoms = positive_integer(max_atoms, "max_atoms")
-    x = x if isinstance(x, Intervals) else as_numbers(x, "x")
+    x = x if isinstance(x, Intervals | Groups) else as_numbers(x, "x")
     dtype = jax.dtypes.canonicalize_dtype(jax.tree.leaves(x)[0].dtype)
     if isinstance(known, Mapping) and COVARIANCE in known:
         kernel, known = _with_covariances(x, kernel, known)
     if concrete:
         # The rows keep all their digits, so that the gap is that of the data as given.
         with in_float64():
-            x = jax.tree.map(lambda cells: cells.astype(float, copy=False), x)
+            x = jax.tree.map(lambda a: a.astype(float, copy=False) if a.dtype.kind == "f" else a, x)
             kernel, rows, _ = _read(x, kernel, weights, known)
         solution = _solve_now(kernel, rows, float(tolerance), max_atoms, dtype)
     else:
@@ -141,7 +143,12 @@ def _require_bounded(kernel: Kernel, rows: Rows) -> None:
             f"With known errors every mixture of {name} is a mixture of locations, so their NPMLE "
             "is the same. Use NormalLocation()."
         )
-    if kernel.collapses:
+    if kernel.collapses and isinstance(kernel, Product) and not all_vary(kernel, rows):
+        raise ValueError(
+            f"The likelihood of {name} is unbounded, so there is no NPMLE. With a free width it "
+            "needs Normal(), and two different values in every group. Use select_order."
+        )
+    if kernel.collapses and not isinstance(kernel, Product):
         raise ValueError(
             f"The likelihood of {name} is unbounded, since an atom can collapse onto one row, so "
             "there is no NPMLE. Use a kernel of known width, such as NormalLocation, or choose k "

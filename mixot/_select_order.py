@@ -11,11 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mixot._arrays import is_concrete, replaced
+from mixot._arrays import as_numbers, is_concrete, replaced
 from mixot._fit import fit
-from mixot._intake import compact, padded_length, read_rows, read_truncation, weighted_as
+from mixot._intake import (
+    compact,
+    one_by_one,
+    padded_length,
+    read_rows,
+    read_truncation,
+    weighted_as,
+)
 from mixot._stream import Stream
-from mixot.data import LOWER, UPPER, Intervals
+from mixot.data import LOWER, UPPER, Intervals, Rows
+from mixot.groups import Groups
 from mixot.kernels import Kernel
 from mixot.measure import canonical_order
 from mixot.methods import Method
@@ -35,7 +43,7 @@ def select_order(x: Any, kernel: Kernel, max_k: int, **options: Any) -> Selectio
 @overload
 def select_order(x: Any, kernel: Sequence[Kernel], max_k: int, **options: Any) -> Comparison: ...
 def select_order(  # pyright: ignore[reportInconsistentOverload]
-    x: ArrayLike | Intervals,
+    x: ArrayLike | Intervals | Groups,
     kernel: Kernel | Sequence[Kernel],
     max_k: int,
     *,
@@ -50,7 +58,8 @@ def select_order(  # pyright: ignore[reportInconsistentOverload]
     """Choose the number of atoms, from 1 to `max_k`, and fit it.
 
     It works under `jit` and `vmap`, where the measure has `max_k` slots, the unused ones have zero
-    weight, and invalid input gives k = 0. The result has no derivatives.
+    weight, and invalid input gives k = 0. So do traced frequencies that count more observations
+    than x has rows, if the criterion simulates. The result has no derivatives.
 
     Args:
         x: The data, as for `fit`.
@@ -152,6 +161,8 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
     constraints = given.constraints(kernel.domain(rows.x.shape[1:]), given.max_k)
     source = Source.of(rows, method, constraints, None if given.weights is None else weighting)
     length = rows.size
+    if criterion.simulates and rows.grouping is not None and is_concrete(rows):
+        rows = one_by_one(rows)
     if is_concrete(rows.weights):
         n = float(rows.weights.sum(dtype=float))
         if n < 1.001 and np.count_nonzero(rows.weights) > 1:
@@ -160,6 +171,8 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
                 "order can be chosen. Multiply them by the size of the sample."
             )
         length = min(round(n), max(rows.size, _MOST_SIMULATED))
+    elif criterion.simulates and given.weights is not None and weighting == "frequency":
+        length, valid = _room_for_draws(given.weights, rows, valid)
     rows = compact(rows, kernel)
     known = {name: value for name, value in rows.known.items() if name not in (LOWER, UPPER)}
     counts = kernel.discrete and rows.x.ndim == 1 and not rows.known and is_concrete(rows)
@@ -175,6 +188,16 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
         levels=levels if criterion.simulates else None,
     )
     return task if is_concrete(task) else _without_derivatives(task), source
+
+
+def _room_for_draws(weights: Any, rows: Rows, valid: Any) -> tuple[int, Any]:
+    """The length of data simulated like traced rows, and whether it holds all that they count."""
+    if rows.grouping is not None:
+        return rows.size, valid & jnp.all((rows.weights == 0) | (rows.weights == 1))
+    if is_concrete(weights):
+        n = round(float(as_numbers(weights, "weights").sum(dtype=float)))
+        return min(n, max(rows.size, _MOST_SIMULATED)), valid
+    return rows.size, valid & (rows.weights.sum() < padded_length(rows.size) + 0.5)
 
 
 def _traceable(option: Any) -> Any:

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mixot._arrays import as_numbers, is_concrete
+from mixot._grouping import Grouping, lay_out
 
 T = TypeVar("T")
-Known = dict[str, Array]
+Known = dict[str, Any]
 
 # The entry of `known` that marks the cells of x which are not missing.
 OBSERVED = "observed"
@@ -22,6 +23,12 @@ LOWER, UPPER = "lower", "upper"
 COVARIATES = "covariates"
 # The entry that seeds a simulator's draws for each row.
 SEEDS = "seeds"
+# The entry that holds the rows' `Grouping`.
+GROUPING = "grouping"
+
+
+def ungrouped(known: Known) -> Known:
+    return {name: value for name, value in known.items() if name != GROUPING}
 
 
 def observed_only(cells: Array, known: Known) -> Array:
@@ -52,6 +59,9 @@ class Rows(eqx.Module):
 
     The weights sum to one over a whole data set, so sums over blocks of rows add up to means.
     A row of zero weight changes nothing.
+
+    With a `grouping` the observation is the group: `weights`, `size`, `take` and the blocks go by
+    group, while x and the known values stay those of single rows.
     """
 
     x: Float[Array, "n ..."]
@@ -59,12 +69,16 @@ class Rows(eqx.Module):
     known: Known
 
     @property
+    def grouping(self) -> Grouping | None:
+        return self.known.get(GROUPING)
+
+    @property
     def size(self) -> int:
-        return self.x.shape[0]
+        return self.x.shape[0] if self.grouping is None else self.weights.shape[0]
 
     @property
     def columns(self) -> int:
-        return self.x.size // self.size
+        return self.x.size // self.x.shape[0]
 
     @property
     def covariates(self) -> int:
@@ -89,8 +103,41 @@ class Rows(eqx.Module):
         """The rows with frequencies turned into shares."""
         return Rows(self.x, self.weights / self.weights.sum(), self.known)
 
+    def by_row(self, weights: Array) -> Array:
+        """Weights of the observations as weights of single rows."""
+        return weights if self.grouping is None else self.grouping.spread(weights)
+
+    def by_observation(self, values: Array) -> Array:
+        """Values of single rows, summed over each observation."""
+        return values if self.grouping is None else self.grouping.total(values)
+
+    def flat(self) -> "Rows":
+        """Single rows, each with the weight of its group."""
+        if self.grouping is None:
+            return self
+        return Rows(self.x, self.by_row(self.weights), ungrouped(self.known))
+
+    def pooled(self) -> "Rows":
+        """Single rows, with weights that sum to one."""
+        return self if self.grouping is None else self.flat().normalised()
+
+    def regrouped(self, grouping: Grouping, select: Callable, weights: Array) -> "Rows":
+        x, known = jax.tree.map(select, (self.x, ungrouped(self.known)))
+        return Rows(x, weights, known | {GROUPING: grouping})
+
     def take(self, index: Array, weights: Array) -> "Rows":
+        if self.grouping is not None:
+            return self.regrouped(*self.grouping.take(index), weights)
         return Rows(self.x[index], weights, {name: v[index] for name, v in self.known.items()})
+
+    def _block(self, start: Array, length: int) -> "Rows":
+        def cut(array: Array, axis: int = 0) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, length, axis)
+
+        if self.grouping is None:
+            return jax.tree.map(cut, self)
+        block = self.grouping.on_strips(lambda places: cut(places, 1), None, length)
+        return self.regrouped(*block, cut(self.weights))
 
     def sum_over_blocks(self, function: Callable[["Rows"], T], width: int) -> T:
         """Add `function(block)` over blocks, so that its work stays in the cache.
@@ -100,17 +147,21 @@ class Rows(eqx.Module):
             width: About how many numbers it holds for each row.
         """
         budget = 2**18 if jax.default_backend() == "cpu" else 2**26
-        count = -(-self.size // max(budget // width, 256))
-        if count == 1:
+        least, step, grouping = 256, 32, self.grouping
+        if grouping is not None:
+            least, step, width = 16, 8, width * grouping.width
+        count = -(-self.size // max(budget // width, least))
+        # No block could end between two groups of several strips.
+        if count == 1 or (grouping is not None and grouping.owners is not None):
             return function(self)
-        length = 32 * -(-self.size // (32 * count))
+        length = step * -(-self.size // (step * count))
         count = -(-self.size // length)
 
         @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
         def on_block(number: Array) -> T:
             # The last block overlaps its neighbour, and the repeated rows get no weight.
             start = jnp.minimum(number * length, self.size - length)
-            block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, length), self)
+            block = self._block(start, length)
             fresh = start + jnp.arange(length) >= number * length
             return function(Rows(block.x, jnp.where(fresh, block.weights, 0), block.known))
 
@@ -123,3 +174,23 @@ class Rows(eqx.Module):
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(on_block, 0))
         return jax.lax.scan(add, (zero, zero), jnp.arange(count))[0][0]
+
+
+def laid_out(
+    rows: Rows, labels: Any, count: int, width: int | None = None
+) -> tuple[Rows, Grouping]:
+    """Single rows, whose weights are repeats, in the order of their `lay_out`."""
+    grouping, cells = lay_out(labels, rows.weights, count, width)
+    if cells is None:
+        return rows, grouping
+    rows = rows if is_concrete(cells) else jax.tree.map(jnp.asarray, rows)
+    return rows.take(cells, grouping.repeats.ravel()), grouping
+
+
+def unrepeated(rows: Rows, labels: Any) -> tuple[Rows, Any]:
+    """Concrete single rows and their labels, each as many times as its weight says."""
+    if (rows.weights != np.round(rows.weights)).any():
+        raise ValueError("The repeats of these groups must be whole numbers here.")
+    index: Any = np.arange(rows.size).repeat(np.asarray(rows.weights, int))
+    ones: Any = np.ones(len(index), rows.weights.dtype)
+    return rows.take(index, ones), labels[index]

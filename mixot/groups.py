@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -46,12 +47,15 @@ class Groups(eqx.Module):
             )
         if count is None and not is_concrete(labels):
             raise TypeError("Traced labels need count=, the number of groups.")
-        codes, names = read_labels(labels, len(rows))
-        if count is not None:
-            count = positive_integer(count, "count")
-            codes, names = codes if names is None else _as_numbered(codes, names, count), None
+        count = None if count is None else positive_integer(count, "count")
+        if count is not None and _are_numbered(labels, len(rows), count):
+            codes, names = labels.astype(np.int32), None
+        else:
+            codes, names = read_labels(labels, len(rows))
+        if count is not None and names is not None:
+            codes, names = _as_numbered(codes, names, count), None
         self.labels, self.count = codes, len(names or ()) if count is None else count
-        self._names = None if names == tuple(range(self.count)) else names
+        self._names = None if not names or names == tuple(range(self.count)) else names
         self.repeats = _read_repeats(repeats, rows)
 
     @classmethod
@@ -136,6 +140,41 @@ def as_groups(x: Any) -> Groups:
     return x if isinstance(x, Groups) else Groups.from_array(x)
 
 
+def read_groups(x: Any, known: Any) -> tuple[Groups, Any]:
+    """`as_groups`, and `known` with one leading axis where it had the array's two."""
+    if isinstance(x, Groups):
+        return x, known
+    x = as_numbers(x, "x")
+    return Groups.from_array(x), flat_known(known, x.shape[:2])
+
+
+def flat_known(known: Any, shape: tuple[int, ...]) -> Any:
+    """The known values of m groups of N rows, with one leading axis."""
+
+    def flat(name: str, value: Any) -> Any:
+        value = as_numbers(value, f"known[{name!r}]")
+        if value.ndim and value.shape[:2] != shape:
+            raise ValueError(
+                f"known[{name!r}] has shape {value.shape}, but there are {shape[0]} groups of "
+                f"{shape[1]} rows. Give one value for each row."
+            )
+        return value.reshape(-1, *value.shape[2:]) if value.ndim else value
+
+    return {n: flat(n, v) for n, v in known.items()} if isinstance(known, Mapping) else known
+
+
+def read_sizes(sizes: Any, count: int) -> Int[np.ndarray, " n"]:
+    """The labels of `count` groups with these numbers of rows."""
+    given = np.asarray(sizes if is_concrete(sizes) else None)
+    if given.dtype.kind not in "iuf" or given.shape not in ((), (count,)):
+        raise ValueError(
+            f"To draw groups, give sizes=: one number of rows or {count} of them, not traced."
+        )
+    if not ((given >= 0) & (given < np.inf) & (given == given.round())).all():
+        raise ValueError("sizes must be whole numbers, and not negative.")
+    return np.arange(count, dtype=np.int32).repeat(given.astype(int))
+
+
 def read_labels(
     labels: Any, rows: int, name: str = "labels"
 ) -> tuple[Int[Array, " rows"], tuple[Any, ...] | None]:
@@ -192,6 +231,11 @@ def _number_objects(labels: list[Any]) -> tuple[np.ndarray, list[Any]]:
 
 def _is_missing(label: Any) -> bool:
     return label is None or type(label).__name__ == "NAType" or bool(label != label)
+
+
+def _are_numbered(labels: Any, rows: int, count: int) -> bool:
+    plain = type(labels) is np.ndarray and labels.dtype.kind in "iu" and labels.shape == (rows,)
+    return plain and labels.min() >= 0 and labels.max() < count
 
 
 def _as_numbered(codes: Any, names: tuple[Any, ...], count: int) -> Any:

@@ -1,13 +1,15 @@
 """The mixture distribution p_G(x) = Σ p_j f(x | θ_j)."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from mixot._arrays import (
@@ -20,11 +22,13 @@ from mixot._arrays import (
     with_derivatives_of,
 )
 from mixot._density import mix
+from mixot._grouping import Grouping, in_order
 from mixot._joint import WithBackground, join
 from mixot._known import point_within, read_known
 from mixot._sampling import Law, sample
 from mixot.background import Background
-from mixot.data import LOWER, OBSERVED, UPPER, Intervals, Known, Rows
+from mixot.data import GROUPING, LOWER, OBSERVED, UPPER, Intervals, Known, Rows, ungrouped
+from mixot.groups import Groups, flat_known, read_groups, read_sizes
 from mixot.kernels import Kernel
 from mixot.kernels._masses import LOG_ZERO
 from mixot.measure import MixingMeasure, conform
@@ -38,6 +42,7 @@ class Mixture(eqx.Module):
 
     Each method takes `known=`, as `fit` does. `x` may have any leading axes, and the batch axes
     of the measure come before them in the result. It may be `Intervals`, except for `cdf`.
+    Under `Product` it is `Groups` or `(m, N, ...)`, and the results are by group.
 
     Args:
         requires: The known values that every call must give.
@@ -82,6 +87,8 @@ class Mixture(eqx.Module):
                 )
             weight = as_numbers(background_weight, "background_weight")
             require(~((weight < 0) | (weight > 1)), "background_weight must be between 0 and 1.")
+            if kernel.takes_groups:
+                raise NotImplementedError(f"{kernel.name} cannot take a background.")
             self.background = background.beside(kernel, self.row_shape)
             self.background_weight = jnp.broadcast_to(weight, measure.batch_shape).astype(
                 measure.weights.dtype
@@ -112,15 +119,15 @@ class Mixture(eqx.Module):
 
         return jax.tree.map(spread, self.kernel)
 
-    def log_prob(self, x: ArrayLike, known: Any = None) -> Array:
+    def log_prob(self, x: Any, known: Any = None) -> Array:
         """log p_G(x), which is -inf outside the support. Missing cells are marginalised."""
         return self.joint()._over_rows(_log_prob, x, known)
 
-    def responsibilities(self, x: ArrayLike, known: Any = None) -> Array:
+    def responsibilities(self, x: Any, known: Any = None) -> Array:
         """The probability that each row came from each atom, and last from any background."""
         return self.joint()._over_rows(_responsibilities, x, known)
 
-    def posterior_mean(self, x: ArrayLike, known: Any = None) -> PyTree[Array]:
+    def posterior_mean(self, x: Any, known: Any = None) -> PyTree[Array]:
         """E[θ | x] for each row, in the structure of the atoms, given that it is no background."""
         return self._over_rows(_posterior_mean, x, known)
 
@@ -136,13 +143,42 @@ class Mixture(eqx.Module):
         require((levels >= 0) & (levels <= 1), "p must be between 0 and 1.")
         return self.joint()._over_rows(_quantile, levels, known)
 
-    def sample(self, key: PRNGKeyArray, n: int, known: Any = None) -> Array:
-        """n independent rows, as floats. Their derivatives average to those of expectations."""
-        if operator.index(n) < 0:
+    def sample(self, key: PRNGKeyArray, n: int, known: Any = None, *, sizes: Any = None) -> Any:
+        """n independent rows, as floats. Their derivatives average to those of expectations.
+
+        Args:
+            sizes: For `Product`, the rows in each of n groups. One number N gives an array of
+                shape `(n, N, ...)`, and n numbers give `Groups`.
+        """
+        if (n := operator.index(n)) < 0:
             raise ValueError(f"n must not be negative, but it is {n}.")
-        return _sample(self.joint(), key, operator.index(n), self._read_known(known, (n,)))
+        if self.kernel.takes_groups:
+            return self._sample_groups(key, n, known, sizes)
+        if sizes is not None:
+            raise ValueError(f"sizes= is for kernels.Product, but this is {self.kernel.name}.")
+        return _sample(self.joint(), key, n, self._read_known(known, (n,)))
+
+    def _sample_groups(self, key: PRNGKeyArray, n: int, known: Any, sizes: Any) -> Any:
+        def rows(grouping: Grouping, known: Any) -> Array:
+            known = self._read_known(known, (grouping.repeats.size,))
+            return _sample(self, key, n, known | {GROUPING: grouping})
+
+        if isinstance(known, dict) and GROUPING in known:
+            repeats = known[GROUPING].repeats
+            once = require((repeats == 0) | (repeats == 1), "Repeated rows cannot be redrawn.")
+            return jnp.where(once, rows(known[GROUPING], ungrouped(known)), jnp.nan)
+        labels, batch = read_sizes(sizes, n), self.measure.batch_shape
+        grouping = in_order(labels, np.ones(len(labels)), n)
+        if np.ndim(sizes) == 0:
+            x = rows(grouping, flat_known(known, (n, int(sizes))))
+            return x.reshape(*batch, n, int(sizes), *self.row_shape)
+        if batch:
+            raise ValueError("Groups of unequal sizes are drawn from one measure. Use jax.vmap.")
+        return Groups(rows(grouping, known), labels, n)
 
     def _require_line(self, name: str) -> None:
+        if self.kernel.takes_groups:
+            raise NotImplementedError(f"{name} is for single rows, not for {self.kernel.name}.")
         if math.prod(self.row_shape) != 1:
             raise ValueError(f"{name} needs one column, but this mixture has {self.row_shape[0]}.")
 
@@ -157,10 +193,30 @@ class Mixture(eqx.Module):
         return known
 
     def _over_rows(self, function: RowFunction, x: Any, known: Any) -> PyTree[Array]:
-        self.kernel.check_labels(list(getattr(x, "columns", ())))
-        intervals = x if isinstance(x, Intervals) and function is not _cdf else None
-        if intervals is not None:
+        if isinstance(x, Intervals) and function is not _cdf:
             self._require_line("Intervals")
+        if not self.kernel.takes_groups:
+            return _apply(function, self, *self.read_rows(x, known, function is not _cdf))
+        if isinstance(known, dict) and GROUPING in known:
+            grouping, known = known[GROUPING], ungrouped(known)
+        else:
+            groups, known = read_groups(x, known)
+            x, grouping = groups.x, in_order(groups.labels, groups.repeats, groups.count)
+            if x.size != len(x) * (columns := math.prod(self.row_shape)):
+                raise ValueError(f"Each row of x must have {columns} column(s), not {x.shape[1:]}.")
+            absent = (x != x).reshape(len(x), -1).all(1)
+            xp: Any = np if is_concrete(groups) else jnp
+            repeats = xp.where(groups.valid, xp.where(absent, 0, groups.repeats), np.nan)
+            grouping = replaced(grouping, repeats=repeats[None].astype(x.dtype))
+        x, known, _ = self.read_rows(x, known)
+        return _apply(function, self, x, known | {GROUPING: grouping}, (grouping.count,))
+
+    def read_rows(
+        self, x: Any, known: Any, censors: bool = True
+    ) -> tuple[Array, Known, tuple[int, ...]]:
+        """x and its known values with one leading axis, and the leading axes that they had."""
+        self.kernel.check_labels(list(getattr(x, "columns", ())))
+        intervals = x if isinstance(x, Intervals) and censors else None
         x = as_numbers(x, "x") if intervals is None else intervals.lower
         if math.prod(self.row_shape) == 1:
             leading = x.shape[:-1] if x.ndim == 2 and x.shape[1] == 1 else x.shape
@@ -189,14 +245,17 @@ class Mixture(eqx.Module):
                 x = jnp.where(missing, 0 if self.kernel.discrete else 0.5, x)
                 known = {name: jnp.where(missing, 1, value) for name, value in known.items()}
                 known[OBSERVED] = ~missing
-        return _apply(function, self, x, known, leading)
+        return x, known, leading
 
 
 def mean_log_prob(kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Array:
     """The weighted mean of log p_G, which is -inf if a row is impossible."""
 
     def on_block(block: Rows) -> tuple[Array, Array]:
-        logs = jax.vmap(_log_prob, (None, None, 0, 0))(kernel, measure, block.x, block.known)
+        if block.grouping is None:
+            logs = jax.vmap(_log_prob, (None, None, 0, 0))(kernel, measure, block.x, block.known)
+        else:
+            logs = _over_groups(_log_prob, kernel, measure, block.x, block.known)
         impossible = logs == -jnp.inf
         return matmul(jnp.where(impossible, 0, logs), block.weights), block.weights @ impossible
 
@@ -212,6 +271,8 @@ def _apply(
     mixture, x, known = cast((mixture, x, known), dtype)
 
     def for_one(kernel: Kernel, measure: MixingMeasure) -> PyTree[Array]:
+        if GROUPING in known:
+            return _over_groups(function, kernel, measure, x, known)
         batch = max(2**22 // (measure.k * math.prod(x.shape[1:])), 1)
         on_row = jax.checkpoint(lambda row: function(kernel, measure, *row))  # pyright: ignore
         result = jax.lax.map(on_row, (x, known), batch_size=batch)
@@ -248,23 +309,52 @@ def _component_logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Kno
     return jnp.where(outside, -jnp.inf, logs)
 
 
-def _log_prob(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
-    logs = _component_logs(kernel, measure, x, known)
-    impossible = ((logs == -jnp.inf) | (measure.weights == 0)).all()
-    value = mix(measure.weights, jnp.where(impossible, 0, logs)[:, None])[0][0]
+class _Logs(NamedTuple):
+    """An observation's log density under each atom, and a form with derivatives on the edge."""
+
+    exact: Array
+    smooth: Array | None
+
+
+def _logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> _Logs:
+    smooth = None
     if kernel.overrides("smooth_log_density") and LOWER not in known:
         smooth = jax.vmap(kernel.smooth_log_density, (None, 0, None))(x, measure.atoms, known)
-        value = with_derivatives_of(value, mix(measure.weights, smooth[:, None])[0][0])
+    return _Logs(_component_logs(kernel, measure, x, known), smooth)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfLogs:
+    """A function of a row that needs only its `_Logs`, and so serves for a group too."""
+
+    function: Callable[[MixingMeasure, _Logs], PyTree[Array]]
+
+    def __call__(self, kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> PyTree:
+        return self.function(measure, _logs(kernel, measure, x, known))
+
+
+def _over_groups(of: Any, product: Any, measure: MixingMeasure, x: Array, known: Known) -> PyTree:
+    logs = jax.vmap(_logs, (None, None, 0, 0), 1)(product.kernel, measure, x, ungrouped(known))
+    return jax.vmap(of.function, (None, 1))(measure, jax.tree.map(known[GROUPING].total, logs))
+
+
+@_OfLogs
+def _log_prob(measure: MixingMeasure, logs: _Logs) -> Array:
+    impossible = ((logs.exact == -jnp.inf) | (measure.weights == 0)).all()
+    value = mix(measure.weights, jnp.where(impossible, 0, logs.exact)[:, None])[0][0]
+    if logs.smooth is not None:
+        value = with_derivatives_of(value, mix(measure.weights, logs.smooth[:, None])[0][0])
     return jnp.where(impossible, -jnp.inf, value)
 
 
-def _responsibilities(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
-    logs = _component_logs(kernel, measure, x, known)
-    return measure.weights * mix(measure.weights, logs[:, None])[1][:, 0]
+@_OfLogs
+def _responsibilities(measure: MixingMeasure, logs: _Logs) -> Array:
+    return measure.weights * mix(measure.weights, logs.exact[:, None])[1][:, 0]
 
 
-def _posterior_mean(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> PyTree:
-    shares = _responsibilities(kernel, measure, x, known)
+@_OfLogs
+def _posterior_mean(measure: MixingMeasure, logs: _Logs) -> PyTree:
+    shares = _responsibilities.function(measure, logs)
     assert measure.domain is not None
     return measure.domain.map(lambda part, a: part.average(shares, a), measure.atoms)
 

@@ -17,6 +17,7 @@ from mixot.kernels._negative_binomial import NegativeBinomial
 from mixot.kernels._normal import Normal
 from mixot.kernels._normal_location import NormalLocation
 from mixot.kernels._poisson import Poisson
+from mixot.kernels._product import Product
 from mixot.kernels._regression import Regression
 from mixot.kernels._skew_normal import SkewNormal
 from mixot.kernels._student import Cauchy, StudentT
@@ -43,6 +44,7 @@ __all__ = [
     "Normal",
     "NormalLocation",
     "Poisson",
+    "Product",
     "Regression",
     "SkewNormal",
     "StudentT",

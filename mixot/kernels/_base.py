@@ -23,6 +23,11 @@ Scalar = Float[Array, ""]
 Symmetry = Literal["none", "scale", "isotropic", "affine"]
 
 
+def delegate(name: str) -> Any:
+    """The attribute of the kernel that this one wraps."""
+    return property(lambda self: getattr(self.kernel, name))
+
+
 class Kernel(eqx.Module):
     """A family of densities f(x | θ).
 
@@ -41,6 +46,9 @@ class Kernel(eqx.Module):
     heavy_tailed: ClassVar[bool] = False
     has_variance: ClassVar[bool] = True
     has_background: ClassVar[bool] = False
+    # Whether an observation is a group of rows, and whether they all come from one atom.
+    takes_groups: ClassVar[bool] = False
+    shares_atom: ClassVar[bool] = False
     # Rows that differ by a multiple of this are the same point.
     period: ClassVar[float | None] = None
 
@@ -124,6 +132,15 @@ class Kernel(eqx.Module):
     def interpolates(self) -> bool:
         """Whether the density is smooth between rows, so that a few nodes can stand for many."""
         return not self.discrete
+
+    @property
+    def sufficient_degree(self) -> int | None:
+        """1 if each column's mean is a sufficient statistic, or 2 if it is with the variance."""
+        return None
+
+    def condensed(self, rows: Rows) -> Rows | None:
+        """Fewer rows with the same likelihood, but for a constant, if there are such."""
+        return None
 
     @property
     def discrete_columns(self) -> bool | tuple[bool, ...]:
@@ -357,6 +374,10 @@ class Kernel(eqx.Module):
     def em_statistics(self, atoms: Atom, rows: Rows, weights: Float[Array, "k n"]) -> PyTree:
         """Weighted sums over the rows, for `em_update`."""
         self.lacks("an M-step")
+
+    def em_rows(self, statistics: PyTree) -> Float[Array, " k"] | None:
+        """The weight of the single rows behind those sums, if it is not the observations'."""
+        return None
 
     def em_update(self, atom: Atom, statistics: PyTree) -> Atom:
         """The M-step, from one atom's statistics divided by its total weight."""

@@ -37,6 +37,8 @@ class Independent(Kernel):
                 "Independent takes a kernel for each column, such as [Normal(), Poisson()]."
             )
         for name, kernel in named.items():
+            if kernel.takes_groups:
+                raise TypeError("For columns in groups, use Product(Independent(kernels)).")
             if kernel.columns != 1 or kernel.row_shape(1) or "covariates" in kernel.known_names:
                 raise ValueError(
                     f"Column {name!r} needs a kernel of one column, not {kernel.name}."

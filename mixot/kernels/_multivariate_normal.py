@@ -49,6 +49,10 @@ class MultivariateNormal(GaussianKernel):
     def symmetry(self) -> Symmetry:
         return "isotropic" if self.covariance == "spherical" else "affine"
 
+    @property
+    def sufficient_degree(self) -> int | None:
+        return None if self._is_matrix else 2
+
     def domain(self, shape: Shape) -> Record:
         (d,) = shape
         if self._is_matrix:

@@ -17,6 +17,8 @@ class NormalLocation(LocationKernel, GaussianKernel, MeanKernel):
             replaces it row by row.
     """
 
+    sufficient_degree = 1  # pyright: ignore
+
     def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
         return atom, known.get("scale", self.scale) ** 2
 

@@ -58,6 +58,8 @@ class Regression(Kernel):
         self.family = Normal() if family is None else family
         if not isinstance(self.family, Kernel):
             raise TypeError(f"family must be a kernel such as kernels.Poisson(), not {family!r}.")
+        if self.family.takes_groups:
+            raise TypeError("For a regression in groups, use Product(Regression(family)).")
         plain = COVARIATES not in self.family.known_names and self.family.has_density
         plain &= not isinstance(self.family, Categorical)
         centre = plain and not self.family.row_shape(1) and self.family.centre_and_rest()[0]

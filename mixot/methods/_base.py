@@ -23,6 +23,7 @@ from mixot.methods._frame import Frame
 Table = Float[Array, "1+q k"]
 
 _EXTRAS = {
+    "groups": "groups of rows",
     "truncation": "truncation=",
     "intervals": "Intervals",
     "missing": "missing cells",
@@ -82,6 +83,7 @@ class Method(eqx.Module):
     def hindrance(self, kernel: Kernel, rows: Rows) -> str | None:
         """Why the method cannot fit this kernel to these rows, if it cannot."""
         present = {
+            "groups": kernel.takes_groups,
             "truncation": self.truncation is not None,
             "intervals": LOWER in rows.known,
             "missing": OBSERVED in rows.known,
@@ -128,6 +130,10 @@ class Method(eqx.Module):
     def coarse(self) -> Self:
         """The method for a summary of the rows."""
         return self
+
+    def condensed(self, kernel: Kernel, rows: Rows, k: int) -> Rows | None:
+        """Shorter groups on which to search, if there are any that would save time."""
+        return None
 
     def first_start(self, kernel: Kernel, k: int) -> tuple[Array, Atom] | None:
         """The weights and atoms of a direct estimate, if it has one."""

@@ -39,7 +39,7 @@ class MLE(Method):
     frame: Frame | None = eqx.field(default=None, init=False, repr=False)
 
     is_likelihood = is_default = True
-    takes = frozenset({"truncation", "intervals", "missing", "known"})
+    takes = frozenset({"groups", "truncation", "intervals", "missing", "known"})
 
     def obstacle(self, kernel: Kernel, rows: Rows) -> str | None:
         return None if kernel.has_density else f"{kernel.name} lacks a density"
@@ -62,6 +62,7 @@ class MLE(Method):
     def calibrated(self, kernel: Kernel, rows: Rows, k: int) -> Self:
         if (frame := self.frame) is None:
             return self
+        rows = rows.pooled()
         unscaled = replaced(rows, x=rows.x * frame.scale)
         if "offset" in rows.known:
             unscaled = replaced(
@@ -70,6 +71,9 @@ class MLE(Method):
         features = frame.kernel.deviations(unscaled).reshape(rows.size, -1)
         penalty = (p.calibrated(features, rows.cell_weights, frame.count) for p in self.penalty)
         return replaced(self, penalty=tuple(penalty))
+
+    def condensed(self, kernel: Kernel, rows: Rows, k: int) -> Rows | None:
+        return kernel.condensed(rows)
 
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
         logs, _ = mix(measure.weights, kernel.log_densities(measure.atoms, rows.x, rows.known))

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mixot._taylor import row_slopes, second_order
-from mixot.data import Known, Rows
+from mixot.data import GROUPING, Known, Rows, ungrouped
 from mixot.domains import Atom
 from mixot.kernels import Kernel
 from mixot.nonparametric.smoothness import Smoothness, smoothness_of
@@ -105,7 +105,7 @@ class Likelihood:
     def paired(self, index: Int[np.ndarray, " p"], points: Float[np.ndarray, "p q"]) -> RowValues:
         """The log density of each of these rows at a point of its own."""
         logs = []
-        for own, count in _spans(len(index), 4 * self._tile):
+        for own, count in _spans(len(index), self._tile * (1 if self.rows.grouping else 4)):
             logs.append(self._run(_paired, points[own], *self._cells(index[own]))[:count])
         return np.concatenate(logs)
 
@@ -230,17 +230,20 @@ def _points(chart: _Chart, atoms: Atom, x: Array) -> Array:
 
 def _modes(chart: _Chart, x: Array, known: Known) -> Array:
     """The kernel's own start for each row. With covariates its neighbours settle the slopes."""
-    rows = Rows(x, jnp.full(len(x), 1 / len(x)), known)
-    sets = sum(0.1 ** min(j, 1) * np.roll(np.eye(len(x)), j, 1) for j in range(1 + rows.covariates))
+    n = known[GROUPING].count if GROUPING in known else len(x)
+    rows = Rows(x, jnp.full(n, 1 / n), known)
+    sets = sum(0.1 ** min(j, 1) * np.roll(np.eye(n), j, 1) for j in range(1 + rows.covariates))
     sets = jnp.asarray(sets / np.sum(sets, 1))
-    return _points(chart, chart.kernel.start(rows, sets, jnp.full(len(x), 1e4)), x)
+    return _points(chart, chart.kernel.start(rows, sets, jnp.full(n, 1e4)), x)
 
 
 def _paired(chart: _Chart, points: Array, x: Array, known: Known) -> Array:
     def one(point: Array, row: Array, own: Known) -> Array:
         return chart.kernel.log_likelihood(row, chart.atom(point, x), own)
 
-    return jax.vmap(one)(points, x, known)
+    if (grouping := known.get(GROUPING)) is None:
+        return jax.vmap(one)(points, x, known)
+    return grouping.total(jax.vmap(one)(grouping.each(points.T).T, x, ungrouped(known)))
 
 
 def _at_nodes(

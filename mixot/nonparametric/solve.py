@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Float
 
 from mixot._intake import compact
-from mixot.data import LOWER, OBSERVED, Rows
+from mixot.data import GROUPING, LOWER, OBSERVED, Rows
 from mixot.domains import Atom
 from mixot.kernels import Kernel
 from mixot.nonparametric.ascent import Ascent, Estimate, TooManyAtoms, maximise
 from mixot.nonparametric.likelihood import Likelihood
+from mixot.nonparametric.products import GroupLikelihood, as_means
 from mixot.nonparametric.summary import summarise
 from mixot.status import Status
 
@@ -47,6 +48,9 @@ def in_float64() -> Iterator[None]:
 def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: Any) -> Solution:
     """The estimate for NumPy rows whose weights are frequencies."""
     kernel, rows = jax.tree.map(_widened, (kernel, rows))
+    if (reduced := as_means(kernel, rows)) is not None:
+        solution = solve(*reduced[:2], tolerance, max_atoms, dtype)
+        return solution._replace(log_likelihood=solution.log_likelihood + reduced[2])
     n = float(rows.weights.sum())
     # Weights that were scaled down, to sum to one say, still stand for a row each.
     relative = max(tolerance / max(n, int(np.count_nonzero(rows.weights))), _RESOLUTION)
@@ -54,13 +58,19 @@ def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: A
     rows = _informative(compact(rows, kernel) if tabular else rows)
     total = float(rows.weights.sum())
     shift: Any = np.zeros(rows.x.shape[1:])
-    if kernel.symmetry in ("affine", "isotropic") and set(rows.known) <= {"scale", OBSERVED}:
+    if kernel.symmetry in ("affine", "isotropic") and set(rows.known) <= {
+        "scale",
+        OBSERVED,
+        GROUPING,
+    }:
         shift = np.median(rows.x[:: 1 + rows.size // 1000], axis=0)
     unit: Any = np.ones_like(shift)
-    likelihood = Likelihood(kernel, Rows(rows.x - shift, rows.weights / total, rows.known))
+    family = Likelihood if rows.grouping is None else GroupLikelihood
+    likelihood = family(kernel, Rows(rows.x - shift, rows.weights / total, rows.known))
     del rows
     if not (np.isfinite(likelihood.peaks)).all():
-        row = likelihood.rows.x[np.argmin(np.isfinite(likelihood.peaks))] + shift
+        at = np.argmin(np.isfinite(likelihood.peaks), keepdims=True)
+        row = likelihood.rows.take(at, at).x[0] + shift  # pyright: ignore
         raise ValueError(
             f"The density of the row {row} has no bound under {kernel.name}, so there "
             "is no NPMLE. Drop such rows, or use fit with a given k."
@@ -69,7 +79,11 @@ def solve(kernel: Kernel, rows: Rows, tolerance: float, max_atoms: int, dtype: A
     (points, weights, log_density), ceiling, steps = _ascend(likelihood, relative, max_atoms)
     if len(weights) > max_atoms:
         raise TooManyAtoms
-    if likelihood.smoothness is None and (log_density - likelihood.peaks).max() > _UNBOUNDED:
+    sizes = 1 if (grouping := likelihood.rows.grouping) is None else grouping.sizes
+    if (
+        likelihood.smoothness is None
+        and (log_density - likelihood.peaks > _UNBOUNDED * sizes).any()
+    ):
         raise ValueError(
             f"The likelihood of {kernel.name} seems unbounded, as an atom has collapsed onto a "
             "row, so there is no NPMLE. Fix its width, or choose k with select_order."
@@ -101,7 +115,7 @@ def _widened(leaf: Any) -> Any:
 def _informative(rows: Rows) -> Rows:
     """Without the rows of no weight, or of no trials, which are certain under every atom."""
     kept = np.asarray(rows.weights > 0)
-    if "trials" in rows.known:
+    if "trials" in rows.known and rows.grouping is None:
         tried = kept & np.reshape(rows.known["trials"], (rows.size, -1)).any(1)
         kept = tried if tried.any() else kept
     return rows if kept.all() else rows.take(np.flatnonzero(kept), rows.weights[kept])  # pyright: ignore
@@ -115,7 +129,7 @@ def _ascend(likelihood: Likelihood, tolerance: float, max_atoms: int, final: boo
     smoothness = likelihood.smoothness
     faithful = smoothness is not None and not summary.known and not smoothness.kinked
     rough = tolerance / 4 if faithful else max(tolerance, 0.1 / summary.size)
-    start, _, steps = _ascend(Likelihood(likelihood.kernel, summary), rough, max_atoms, False)
+    start, _, steps = _ascend(type(likelihood)(likelihood.kernel, summary), rough, max_atoms, False)
     if smoothness is not None and smoothness.kinked:
         modes = np.sort(likelihood.modes, axis=0)
         after = np.searchsorted(modes[:-1, 0], start.points[:, 0])

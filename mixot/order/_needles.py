@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float
 from mixot._arrays import diagonal, matmul, safe_divide
 from mixot._setup import Request, parameters_of, prepare
 from mixot._spread import weighted_moments
+from mixot.data import ungrouped
 from mixot.methods import MLE
 from mixot.order._task import Task
 from mixot.result import Fit
@@ -34,15 +35,18 @@ def is_proper(task: Task, fitted: Fit) -> Bool[Array, ""]:
 def _needles_are_remote(task: Task, fitted: Fit) -> Bool[Array, ""]:
     rows, mixture = task.rows, fitted.mixture.joint()
     measure = mixture.measure
-    logs = mixture.kernel.log_densities(measure.atoms, rows.x, rows.known)
-    joint = jnp.where(
-        measure.weights[:, None] > 0, logs + jnp.log(measure.weights[:, None]), -jnp.inf
+    logs = mixture.kernel.log_densities(measure.atoms, rows.x, ungrouped(rows.known))
+    prior = jnp.log(measure.weights[:, None])
+    joint, whole = (
+        jnp.where(prior > -jnp.inf, a + prior, -jnp.inf) for a in (logs, rows.by_observation(logs))
     )
-    owns = (jnp.argmax(joint, 0) == jnp.arange(measure.k)[:, None]) & (rows.weights > 0)
-    shares = safe_divide(owns * rows.weights, matmul(owns * 1.0, rows.weights)[:, None])
+    # It is single rows that make a needle, whatever groups they are in.
+    held = rows.by_row((jnp.argmax(whole, 0) == jnp.arange(measure.k)[:, None]) * rows.weights)
+    owns, shares = held > 0, safe_divide(held, held.sum(1, keepdims=True))
     density = (shares * jnp.where(owns, logs, 0)).sum(1)
 
-    counts, handful = measure.weights * task.n, max(5, 2 * (rows.columns + 1))
+    counts = task.n * (measure.weights if rows.grouping is None else held.sum(1))
+    handful = max(5, 2 * (rows.columns + 1))
     collapsed = _collapsed(task, fitted)
     light = counts < jnp.where(fitted.status == Status.SPURIOUS, 2 * handful, handful - 0.5)
     # The anchors show how wide a cluster is. In a small sample light atoms have to.
@@ -69,7 +73,7 @@ def _needles_are_remote(task: Task, fitted: Fit) -> Bool[Array, ""]:
 
 def _apart(task: Task, shares: Float[Array, "k n"], mass: Float[Array, " k"]) -> Array:
     """Half the squared distances between the atoms' rows, in the spread of those with this mass."""
-    rows = task.rows
+    rows = task.rows.flat()
     points = task.kernel.feature(rows.x, rows.known).reshape(rows.size, -1).T
     means, covariances = weighted_moments(points, shares)
     variances = matmul(safe_divide(mass, mass.sum()), diagonal(covariances))

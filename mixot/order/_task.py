@@ -13,7 +13,7 @@ from mixot._arrays import cast, replaced, weighted_quantile_rows
 from mixot._bootstrap import draws_within
 from mixot._fit import fit
 from mixot._intake import read_rows, read_truncation
-from mixot.data import OBSERVED, Rows
+from mixot.data import GROUPING, OBSERVED, Rows
 from mixot.domains import Domain
 from mixot.kernels import Kernel
 from mixot.methods import MLE, Method
@@ -112,7 +112,13 @@ class Task(eqx.Module):
         return method.loss(joint.kernel, joint.measure, self.x, **data, key=jax.random.key(0))
 
     def simulated(self, mixture: Mixture, key: PRNGKeyArray, length: int, n: ArrayLike) -> "Task":
-        """The task on n draws from a mixture, padded to `length`, with known values like these."""
+        """The task on n draws from a mixture, padded to `length`, with known values like these.
+
+        Groups keep their number and their sizes.
+        """
+        if GROUPING in self.known:
+            design = {name: value for name, value in self.known.items() if name != OBSERVED}
+            return self.replace(x=mixture.sample(key, len(self.weights), known=design))
         dtype, place = self.weights.dtype, jnp.arange(length)
         n = jnp.clip(jnp.round(n), 1, length)
         known = {}

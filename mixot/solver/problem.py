@@ -34,6 +34,13 @@ class Problem(eqx.Module):
     def on(self, rows: Rows, sampled: bool = False) -> "Problem":
         return replaced(self, rows=rows, sampled=sampled)
 
+    def in_single_atoms(self) -> "Problem":
+        """The problem on observations that each come from one atom, as starts take them to."""
+        if self.rows.grouping is None or self.kernel.shares_atom:
+            return self
+        count = self.count * self.rows.flat().weights.sum()
+        return replaced(self, rows=self.rows.pooled(), count=count)
+
     def tallies(self, rows: Rows) -> Float[Array, " n"]:
         """How many observations each row vouches for. A sampled row vouches only for itself."""
         tallies = self.count * rows.weights
@@ -97,4 +104,6 @@ class Problem(eqx.Module):
         # An atom that is not live stays put. It would collapse onto an outlier, and overflow.
         usable = jnp.where(self.space.upper[: measure.k] > 0, mass, 0)
         atoms = jax.vmap(update)(measure.atoms, usable, statistics)
-        return self.space.nearest(measure.weights * mass, atoms)
+        rows = kernel.em_rows(statistics)
+        heft = None if rows is None else measure.weights * rows
+        return self.space.nearest(measure.weights * mass, atoms, heft)

@@ -56,7 +56,7 @@ def search(
     # A Kronecker sequence spreads the starts, and costs one call of the generator for all.
     offset, stride = jax.random.uniform(key, (2, starts.Draws.size(k)), jnp.float32).astype(dtype)
 
-    def propose(state: Search) -> Parameters:
+    def propose(problem: Problem, state: Search) -> Parameters:
         draws = starts.Draws.split((offset + state.tried * stride) % 1, k)
         if single and first is not None:
             return first
@@ -81,7 +81,8 @@ def search(
     def attempt(state: Search) -> Search:
         held, held_flaw = state.best.best.value, state.flaws.max()
         gap = _agreement(problem, jnp.where(jnp.isfinite(held), held, 0))
-        descent = descend(propose(state), jnp.where(held_flaw > 0, worst, held - gap), state.best)
+        start = propose(problem.in_single_atoms(), state)
+        descent = descend(start, jnp.where(held_flaw > 0, worst, held - gap), state.best)
         flaws = find_flaws(problem, descent.best.parameters)
         value, flaw = descent.best.value, flaws.max()
         same = abs(value - held) <= gap

@@ -92,12 +92,17 @@ class Space(eqx.Module):
         share = jnp.maximum(safe_divide(1 - simplices.total(anchor), simplices.total(excess)), 0)
         return jnp.where(simplices.inside, anchor + excess * share, parameters)
 
-    def nearest(self, weights: Array, atoms: Any) -> Parameters:
-        """The feasible parameters that EM would take for an unconstrained M-step's result."""
+    def nearest(self, weights: Array, atoms: Any, heft: Array | None = None) -> Parameters:
+        """The feasible parameters that EM would take for an unconstrained M-step's result.
+
+        Args:
+            heft: How much each atom counts towards a shared value, if not by its weight.
+        """
         layout, domain = self.layout, self.layout.domain
         weights = jnp.where(self.upper[: self.k] > 0, weights, 0)
         weights /= weights.sum()
-        own = safe_divide(weights * layout.is_atom, weights[: self.k - layout.background].sum())
+        heft = weights if heft is None else jnp.where(weights > 0, heft, 0)
+        own = safe_divide(heft * layout.is_atom, heft[: self.k - layout.background].sum())
 
         def pool(part: Any, value: Array) -> Array:
             if not np.any(part.shared):

@@ -7,7 +7,7 @@ from jaxtyping import Array, Int
 
 from mixot._arrays import diagonal, eps, matmul, safe_divide
 from mixot._density import mix
-from mixot.data import Rows
+from mixot.data import Rows, ungrouped
 from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
 
@@ -29,18 +29,22 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
         and not kernel.discrete
     ):
         return jnp.zeros(space.k, jnp.int32)
+    problem = problem.in_single_atoms()
     table, atoms = layout.table(parameters), layout.measure(parameters).atoms
     weights, d = table[0], problem.rows.columns + problem.rows.covariates
 
     def on_block(block: Rows) -> tuple[Array, ...]:
-        logs = kernel.log_densities(atoms, block.x, block.known)
-        ratios, tallies = mix(weights, logs)[1], problem.tallies(block)
-        sums = matmul(ratios, block.weights), matmul(ratios * block.weights, logs.T)
-        counted = [tallies]
+        # It is single rows that make a needle, whatever groups they are in.
+        logs = kernel.log_densities(atoms, block.x, ungrouped(block.known))
+        ratios = mix(weights, block.by_observation(logs))[1]
+        shares, tallies = (
+            block.by_row(ratios * w) for w in (block.weights, problem.tallies(block))
+        )
+        counted = [tallies.sum(1)]
         if "scale" in block.known:
-            errors = (block.known["scale"] / problem.ruler).reshape(block.size, -1).min(1)
-            counted += [tallies * (errors < limit) for limit in (_SHARP, _EXACT)]
-        return *sums, *(weights * matmul(ratios, rows) for rows in counted)
+            errors = (block.known["scale"] / problem.ruler).reshape(len(block.x), -1).min(1)
+            counted += [(tallies * (errors < limit)).sum(1) for limit in (_SHARP, _EXACT)]
+        return shares.sum(1), matmul(shares, logs.T), *(weights * rows for rows in counted)
 
     mass, fits, count, *precise = problem.method.over_rows(on_block, kernel, problem.rows, space.k)
     fits = safe_divide(fits, mass[:, None])

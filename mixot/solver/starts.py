@@ -158,7 +158,9 @@ def _worst_ball(
     share = mass[:, None] / 3
     gain = matmul(jnp.log1p(share * (jnp.exp(excess) - 1)), rows.weights)
     enough = (
-        matmul(inside, problem.tallies(rows))
+        matmul(
+            inside, problem.tallies(rows) * (1 if rows.grouping is None else rows.grouping.sizes)
+        )
         > rows.covariates + min(rows.columns, 3 if problem.kernel.discrete else rows.columns) + 1.5
     )
     return 0.8 * inside[jnp.argmax(jnp.where(enough & jnp.isfinite(gain), gain, -jnp.inf))]
@@ -190,6 +192,7 @@ def from_shares(problem: Problem, shares: Shares) -> Parameters:
 
 def revived(problem: Problem, start: Parameters, empty: Bool[Array, " k"]) -> Parameters:
     """A warm start whose empty atoms, unless rows already want them, move to where some do."""
+    problem = problem.in_single_atoms()
     space, rows, k = problem.space, problem.rows, problem.space.k
     measure = space.layout.measure(start)
     levels = even_levels(Draws.size(k), start.dtype) * Draws.size(k) % 1

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mixot._arrays import even_levels, replaced, safe_divide, weighted_quantile_rows
-from mixot.data import Rows
+from mixot.data import GROUPING, Rows
 from mixot.kernels import Kernel
 from mixot.solver.problem import Problem
 
@@ -22,17 +22,33 @@ def summarise(problem: Problem, fine: bool = False) -> Problem | None:
         fine: Whether it must have the same optimum, and not only optima near the same ones.
     """
     rows, layout, kernel = problem.rows, problem.space.layout, problem.kernel
+    if rows.grouping is not None:
+        return _summarise_groups(problem, fine)
     if takes_nodes(kernel, rows):
         cells = max(32 * -(-layout.k // 4), _FINE_CELLS * fine)
         if rows.size <= (8 if fine else 16) * cells:
             return None
         summary = problem.on(on_nodes(kernel, rows, cells, problem.method.is_likelihood))
     else:
-        size = max(2048, 32 * layout.k * (rows.columns + rows.covariates))
-        if fine or rows.size <= 2 * size:
+        if fine or rows.size <= 2 * (size := _sample_size(problem)):
             return None
         summary = problem.on(_subsample(problem, size), sampled=True)
     return replaced(summary, method=problem.method.coarse())
+
+
+def _sample_size(problem: Problem) -> int:
+    return max(2048, 32 * problem.space.k * (problem.rows.columns + problem.rows.covariates))
+
+
+def _summarise_groups(problem: Problem, fine: bool) -> Problem | None:
+    """Shorter groups where the model has such, and a sample of them if they are many."""
+    rows = None if fine else problem.method.condensed(problem.kernel, problem.rows, problem.space.k)
+    summary = problem if rows is None else problem.on(rows)
+    # A sample of groups that span several strips would keep all the rows.
+    whole = summary.rows.known[GROUPING].owners is None and problem.kernel.shares_atom
+    if whole and not fine and summary.rows.size > 2 * (size := _sample_size(problem)):
+        return summary.on(_subsample(summary, size), sampled=True)
+    return None if rows is None else summary
 
 
 def takes_nodes(kernel: Kernel, rows: Rows) -> bool:

@@ -33,6 +33,7 @@ class Units(NamedTuple):
 
     def log_jacobian(self, rows: Rows) -> Array:
         """What the change adds to the weighted log densities. A censored row's mass has none."""
+        rows = rows.flat()
         cells = rows.known.get(OBSERVED)
         if LOWER in rows.known:
             cells = rows.known[LOWER] == rows.known[UPPER]
@@ -57,6 +58,7 @@ def choose_units(kernel: Kernel, rows: Rows, changes: bool = True) -> Units:
     symmetry = np.broadcast_to(kernel.symmetry if changes else "none", rows.columns)
     if kernel.discrete:
         return Units(jnp.zeros(shape, dtype), jnp.ones(shape, dtype), jnp.ones(shape, dtype))
+    rows = rows.pooled()
     x, counted = rows.x.reshape(rows.size, -1), rows.weights[:, None] > 0
     low = frozen(x).min(0, where=counted, initial=jnp.inf)
     high = frozen(x).max(0, where=counted, initial=-jnp.inf)

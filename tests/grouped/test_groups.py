@@ -24,7 +24,7 @@ WORDS = ["pear", "fig", "pear", "apple"]
         [30, 7, 30, -1],
         jnp.array([30, 7, 30, -1]),
         [("b", 2), ("b", 1), ("b", 2), ("a", 9)],
-        np.array(["2003", "2002", "2003", "2001"], "datetime64[ns]"),
+        pd.Series(np.array(["2003", "2002", "2003", "2001"], "datetime64[ns]")),
     ],
 )
 def test_groups_follow_their_sorted_labels(labels):
