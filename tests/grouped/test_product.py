@@ -30,6 +30,9 @@ def ragged(sizes, seed=0, means=(-1.0, 1.0), deviations=(1.0, 1.5)):
 GROUPS = ragged([*np.random.default_rng(1).integers(1, 9, 59), 5000])
 
 
+BOX = [(0.01, 0.99), (-9, 9), (-9, 9), (0.1, 9), (0.1, 9)]
+
+
 def joint_logs(groups, weights, logs):
     """log p_j + Σ log f(x | θ_j) for each atom and group, from each atom's and row's log f."""
     sums = [np.bincount(groups.labels, row * groups.repeats, groups.count) for row in logs]
@@ -71,7 +74,7 @@ def test_every_layout_sums_each_group(width, traced):
 
 def test_the_fit_maximises_the_likelihood_of_the_groups(fitted):
     start = [0.5, -1, 1, 1, 2.25]
-    best = optimize.minimize(lambda v: -by_group(v).sum(), start, method="SLSQP", tol=1e-10)
+    best = optimize.minimize(lambda v: -by_group(v).sum(), start, tol=1e-14, bounds=BOX)
     assert fitted.status == Status.CONVERGED
     assert fitted.n == 60
     np.testing.assert_allclose(vector_of(fitted.measure), best.x, atol=1e-3)
