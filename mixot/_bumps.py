@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import erfc
 from jaxtyping import Array, Float
 
+from mixot import _lapack
 from mixot._arrays import frozen
 
 
@@ -24,8 +24,8 @@ def of_normal(mean: Array, covariance: Array, bandwidth: Array) -> Float[Array, 
         return jnp.exp(-0.5 * jnp.sum(mean**2 * (1 / variance) + jnp.log(variance)))
     bandwidth = jnp.broadcast_to(bandwidth, mean.shape)
     identity = jnp.eye(len(mean), dtype=mean.dtype)
-    factor = jnp.linalg.cholesky(identity + covariance / jnp.outer(bandwidth, bandwidth))
-    whitened = (solve_triangular(factor, identity, lower=True) * mean).sum(1)
+    factor, whitener = _lapack.whitening(identity + covariance / jnp.outer(bandwidth, bandwidth))
+    whitened = (whitener * mean).sum(1)
     return jnp.exp(-0.5 * jnp.sum(whitened**2) - jnp.log(jnp.diag(factor)).sum())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from mixot import _lapack
 from mixot._arrays import as_numbers, cast, eps, is_concrete, matmul, principal, replaced
 from mixot._known import read_known
 from mixot.data import Intervals
@@ -143,7 +144,7 @@ def _signals(
         seen = (row == row) & (error < jnp.inf)
         noise = jnp.where(seen, error, 0) ** 2
         total = jnp.where(seen & seen[:, None], prior + noise * identity, identity)
-        gain = jnp.linalg.solve(total, prior * seen[:, None]).T
+        gain = _lapack.solve(total, prior * seen[:, None]).T
         # Joseph's form, which stays positive where the error is far smaller than the prior.
         rest = identity - gain
         variance = (matmul(rest, prior) * rest).sum(1) + matmul(gain**2, noise)

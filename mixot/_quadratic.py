@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mixot import _lapack
 from mixot._arrays import eps, matmul
 
 
@@ -44,7 +45,7 @@ def least_point(
         x, index, multipliers, used, entering, pending, steps = state
         normal, active = normals[entering], jnp.where(used[:, None], normals[index], 0)
         system = jnp.block([[metric, active.T], [active, jnp.diag(used - 1.0).astype(x.dtype)]])
-        move, change = jnp.split(jnp.linalg.solve(system, jnp.pad(-normal, (0, p))), 2)
+        move, change = jnp.split(_lapack.solve(system, jnp.pad(-normal, (0, p))), 2)
         # A normal that depends on the active ones cannot be met by moving, so one must leave.
         rate = -jnp.sum(normal * move)
         moves = ~used.all() & (rate > 10 * eps(x) * jnp.sum(abs(normal * move)))

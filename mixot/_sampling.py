@@ -59,7 +59,7 @@ def _sample_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     change = push(lambda law: levels(law, x), law, tangent)
     change *= jnp.where(_is_bridged(*frozen((law, x))), 1, jnp.nan).astype(x.dtype)
     slopes = over_rows(law.kernel, law.measure, x, law.known).reshape(*change.shape, -1)
-    # By substitution: two large batched LAPACK calls at once can deadlock XLA's pool on a CPU.
+    # The slopes are triangular, and small.
     moves = []
     for j in range(change.shape[1]):
         moves.append(-change[:, j] / slopes[:, j, j])

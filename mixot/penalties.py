@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mixot import _lapack
 from mixot._arrays import as_numbers, replaced
 from mixot._closure import Closure
 from mixot._spread import local_spread
@@ -93,9 +94,10 @@ class Variances(Penalty):
         for part, values, variance in zip(*fields, strict=True):
             deviation = jnp.sqrt(variance)
             if isinstance(part, FullCovariance):
-                factors = jnp.linalg.cholesky(values / deviation / deviation[:, None])
+                scaled = values / deviation / deviation[:, None]
+                factors, inverses = jax.vmap(_lapack.whitening)(scaled)
                 logs = 2 * jnp.log(jnp.diagonal(factors, axis1=1, axis2=2))
-                terms.append((jnp.linalg.inv(factors) ** 2).sum((1, 2)) + (logs - 1).sum(1))
+                terms.append((inverses**2).sum((1, 2)) + (logs - 1).sum(1))
             elif isinstance(part, Scale):
                 values = values.reshape(measure.k, -1)
                 ratio = values / variance if part.is_variance else (values / deviation) ** 2

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 AXIS = "replicates"
 
@@ -15,7 +16,12 @@ class Cluster(NamedTuple):
 
     mesh: Mesh
     host: int
-    hosts: int
+    # One device of each host, through which they talk.
+    envoys: Mesh
+
+    @property
+    def hosts(self) -> int:
+        return self.envoys.size
 
     @staticmethod
     def of(devices: Sequence[Any] | None) -> "Cluster":
@@ -25,24 +31,30 @@ class Cluster(NamedTuple):
         if not np.iterable(devices) or not all(isinstance(d, jax.Device) for d in devices):
             raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")
         local = [d for d in dict.fromkeys(devices) if d.process_index == jax.process_index()]
-        hosts = len({device.process_index for device in devices})
-        if not local or hosts not in (1, jax.process_count()):
+        envoys = {device.process_index: device for device in devices}
+        if not local or len(envoys) not in (1, jax.process_count()):
             raise ValueError(
                 "devices must name some of this host's alone, or some of every host's."
             )
-        return Cluster(Mesh(local, (AXIS,)), jax.process_index() if hosts > 1 else 0, hosts)
+        place = jax.process_index() if len(envoys) > 1 else 0
+        return Cluster(
+            Mesh(local, (AXIS,)), place, Mesh([envoys[i] for i in sorted(envoys)], ("hosts",))
+        )
 
     def gather(self, message: bytes) -> list[bytes]:
         """Every host's message. It waits for all of them."""
         if self.hosts == 1:
             return [message]
-        from jax.experimental.multihost_utils import process_allgather
-
-        lengths = process_allgather(np.uint32(len(message))).ravel()
+        lengths = self._stack(np.array(len(message), np.uint32))
         # A few lengths, since each is compiled.
         padded = message.ljust(1 << max(int(lengths.max()).bit_length(), 10), b"\0")
-        messages = process_allgather(np.frombuffer(padded, np.uint8))
+        messages = self._stack(np.frombuffer(padded, np.uint8))
         return [own[:length].tobytes() for own, length in zip(messages, lengths, strict=True)]
+
+    def _stack(self, own: np.ndarray) -> np.ndarray:
+        apart, together = (NamedSharding(self.envoys, PartitionSpec(a)) for a in ("hosts", None))
+        parts = jax.make_array_from_process_local_data(apart, own[None])
+        return np.asarray(jax.jit(jnp.asarray, out_shardings=together)(parts))
 
     def require_agreement(self, text: str) -> None:
         if len(set(self.gather(text.encode()))) > 1:

@@ -82,7 +82,7 @@ class Runner:
 
     def run(self, start: int, stop: int, advance: Advance) -> list[np.ndarray]:
         """Each host takes an equal share, and all get the whole."""
-        host, hosts = self.cluster[1:]
+        host, hosts = self.cluster.host, self.cluster.hosts
         ends = [start + (stop - start) * i // hosts for i in range(hosts + 1)]
         results = self._run_here(ends[host], ends[host + 1], advance)
         if hosts == 1:

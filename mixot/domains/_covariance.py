@@ -4,9 +4,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from mixot import _lapack
 from mixot._arrays import eps, matmul
 from mixot._linalg import ldl
 from mixot.domains._base import Coordinates, Marks
@@ -69,7 +69,9 @@ class FullCovariance(Covariance):
         deviation = xp.sqrt(abs(xp.diagonal(value, axis1=-2, axis2=-1)))
         scale = deviation[..., None] * deviation[..., None, :]
         correlation = xp.nan_to_num(value / xp.where(scale > 0, scale, 1))
-        definite = xp.linalg.eigvalsh(correlation)[..., :1, None] > 0
+        eigvalsh = jnp.vectorize(_lapack.eigvalsh, signature="(d,d)->(d)")
+        values = np.linalg.eigvalsh(correlation) if xp is np else eigvalsh(correlation)
+        definite = values[..., :1, None] > 0
         return definite & (abs(correlation - correlation.mT) < 1e-4)
 
     def admits(self, lower: Any, upper: Any) -> Any:
@@ -101,9 +103,7 @@ class FullCovariance(Covariance):
         if self.factored:
             # Rounding the matrix disturbs each D by what the regression on earlier columns cancels.
             factor = self._factor(coordinates)
-            inverse = solve_triangular(
-                factor, jnp.eye(self.dimension, dtype=floor.dtype), lower=True
-            )
+            inverse = _lapack.solve_lower(factor, jnp.eye(self.dimension, dtype=floor.dtype))
             variances = (factor**2 * coordinates[self.is_scale]).sum(1)
             explained = (jnp.tril(inverse, -1) ** 2 * variances).sum(1)
             floor = jnp.maximum(floor, max(100 * eps(floor), 1e-10) * explained)
@@ -118,7 +118,7 @@ class FullCovariance(Covariance):
         # So could a covariance that is held off zero. Then the variances grow to make room.
         matrix = self._symmetric(inside)
         unit = jax.lax.rsqrt(jnp.diag(matrix))
-        least = jnp.linalg.eigvalsh(matrix * jnp.outer(unit, unit))[0]
+        least = _lapack.eigvalsh(matrix * jnp.outer(unit, unit))[0]
         growth = jnp.where(self.is_scale & (least < 100 * eps(least)), 1.1 - least, 1)
         return jnp.minimum(inside * growth, upper)
 

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import log_ndtr, ndtr
 from jaxtyping import Array, PRNGKeyArray
 
-from mixot import _bumps
+from mixot import _bumps, _lapack
 from mixot._arrays import matmul
 from mixot.data import OBSERVED, Known, observed_only
 from mixot.domains import Atom
@@ -72,8 +71,7 @@ class GaussianKernel(Kernel):
     def conditionals(self, x: Array, atom: Atom, known: Known) -> tuple[Array, Array, Array]:
         mean, variance = self.mean_and_variance(atom, known)
         if variance.ndim == 2:
-            factor = jnp.linalg.cholesky(variance)
-            whitener = solve_triangular(factor, jnp.eye(len(x), dtype=x.dtype), lower=True)
+            factor, whitener = _lapack.whitening(variance)
             z, deviation = matmul(whitener, x - mean), jnp.diag(factor)
         else:
             z, deviation = ((x - mean) * jax.lax.rsqrt(variance)).ravel(), jnp.sqrt(variance)

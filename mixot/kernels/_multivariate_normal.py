@@ -4,9 +4,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mixot import _lapack
 from mixot._arrays import matmul
 from mixot.data import OBSERVED, Known, Rows, observed_only
 from mixot.domains import Atom, Covariance, FullCovariance, Real, Record
@@ -104,14 +104,14 @@ class MultivariateNormal(GaussianKernel):
             covariance = jnp.where(
                 jnp.outer(known[OBSERVED], known[OBSERVED]), covariance, identity
             )
-        factor = jnp.linalg.cholesky(covariance)
+        factor, whitener = _lapack.whitening(covariance)
         log_normaliser = -observed_only(jnp.log(jnp.diag(factor)) + LOG_2PI / 2, known).sum()
-        return observed_only(solve_triangular(factor, identity, lower=True), known), log_normaliser
+        return observed_only(whitener, known), log_normaliser
 
     def sample(self, key: PRNGKeyArray, atoms: Atom, labels: Array, known: Known) -> Array:
         if not self._is_matrix:
             return super().sample(key, atoms, labels, known)
-        mean, factors = atoms["mean"][labels], jnp.linalg.cholesky(atoms["covariance"])
+        mean, factors = atoms["mean"][labels], jax.vmap(_lapack.cholesky)(atoms["covariance"])
         own, errors = jax.random.normal(key, (2, *mean.shape), mean.dtype)
         # In batches, or the rows would hold a matrix each.
         spread = jax.lax.map(
@@ -162,7 +162,7 @@ class MultivariateNormal(GaussianKernel):
             deviation = jnp.broadcast_to(jnp.sqrt(covariance), mean.shape)
             return jnp.concatenate([deviation, jnp.ravel(covariance)])
         deviation = jnp.sqrt(jnp.diag(covariance))
-        conditional = jnp.diag(jnp.linalg.cholesky(covariance))
+        conditional = jnp.diag(_lapack.cholesky(covariance))
         # The units of D and L: the rounding of the matrix moves neither by much more than eps.
         diagonal = jnp.eye(len(mean), dtype=bool)
         units = deviation[:, None] * jnp.where(diagonal, conditional, 1 / conditional)

@@ -5,9 +5,9 @@ from typing import Literal, Self, get_args
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from mixot import _lapack
 from mixot._arrays import diagonal, frozen, matmul, replaced
 from mixot.data import Rows
 from mixot.kernels import Kernel
@@ -64,8 +64,7 @@ class Contrasts(Matching):
         variances = diagonal(covariance)
         least = variances.min(where=variances > 0, initial=jnp.inf) if floor is None else floor
         variances += jnp.where(least < jnp.inf, least, 1)
-        factor = jnp.linalg.cholesky(covariance + _RIDGE * jnp.diag(variances))
-        whitener = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+        _, whitener = _lapack.whitening(covariance + _RIDGE * jnp.diag(variances))
         return replaced(self, whitener=whitener, size=frozen(jnp.sqrt(variances.mean())))
 
     @property

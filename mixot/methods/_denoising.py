@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from mixot import _lapack
 from mixot._arrays import eps, matmul, safe_divide
 from mixot._quadratic import least_point
 
@@ -44,8 +45,8 @@ def gauss_rule(x: Array, weights: Array, k: int) -> tuple[Float[Array, " k"], Fl
         link = jnp.where(link > 100 * eps(x), link, 0)
         before, vector = vector, safe_divide(rest, link)
         links.append(link)
-    jacobi = jnp.diag(jnp.stack(centres)) + jnp.diag(jnp.stack(links)[:-1], -1)
-    nodes, vectors = jnp.linalg.eigh(jacobi, symmetrize_input=False)
+    below = jnp.diag(jnp.stack(links)[:-1], -1)
+    nodes, vectors = _lapack.eigh(jnp.diag(jnp.stack(centres)) + below + below.T)
     return vectors[0] ** 2, nodes
 
 
@@ -63,7 +64,7 @@ def lindsay(moments: Float[Array, " 2*k"]) -> tuple[Float[Array, ""], Float[Arra
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
-        valid = jnp.linalg.eigvalsh(without(middle)[index + index[:, None]])[0] > 0
+        valid = _lapack.eigvalsh(without(middle)[index + index[:, None]])[0] > 0
         return jnp.where(valid, middle, ends[0]), jnp.where(valid, ends[1], middle)
 
     total = moments[1] - moments[0] ** 2

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from mixot import _lapack
 from mixot._arrays import as_numbers, cast, matmul, replaced, safe_divide
 from mixot._spread import weighted_moments
 from mixot.data import Rows
@@ -137,7 +138,7 @@ class Moments(Contrasts):
         else:
             # Where the kernel's noise is alike in every direction, it leaves the eigenvectors be.
             scale = jnp.sqrt(_positive(own + 1e-3 * own.mean()))
-            values, vectors = jnp.linalg.eigh(covariance / scale / scale[:, None])
+            values, vectors = _lapack.eigh(covariance / scale / scale[:, None])
             basis, scale = vectors[:, -dimension:].T, scale * jnp.sqrt(values[-1] + 1)
         counted = rows.weights[:, None] > 0
         ends = y.min(0, where=counted, initial=jnp.inf), y.max(0, where=counted, initial=-jnp.inf)

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, PRNGKeyArray
 
+from mixot import _lapack
 from mixot._arrays import as_numbers, is_concrete, matmul
 from mixot.data import Known
 from mixot.domains import FullCovariance, Real
@@ -53,8 +53,8 @@ class CorrelatedNormal(Kernel):
         return atom + solve_triangular(self._whitener(known), noise, lower=True)
 
     def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
-        whitener = self._whitener(known)
-        return atom, jnp.linalg.inv(matmul(whitener.T, whitener))
+        factor = _lapack.solve_lower(self._whitener(known), jnp.eye(len(atom), dtype=atom.dtype))
+        return atom, matmul(factor, factor.T)
 
     def match_moments(self, mean: Array, covariance: Array) -> Array:
         return mean

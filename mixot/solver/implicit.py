@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
+from mixot import _lapack
 from mixot._arrays import diagonal, eps, frozen, matmul, push
 from mixot.methods._matching import Matching
 from mixot.solver.fixed_point import em_tangent
@@ -161,12 +161,11 @@ def _solve_definite(
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     if damping is not None:
         # Short of an optimum the curvature may be negative.
-        values = jnp.linalg.eigvalsh(frozen(matrix))
+        values = _lapack.eigvalsh(frozen(matrix))
         rounding = 30 * eps(values) * abs(values).max()
         matrix, margin = matrix + (damping + rounding - 2 * jnp.minimum(values[0], 0)) * identity, 0
-    regular = jnp.isfinite(jnp.linalg.cholesky(frozen(matrix) - margin * identity)).all()
-    factor = jnp.linalg.cholesky(jnp.where(regular, matrix, identity))
-    return regular, cho_solve((factor, True), force)
+    regular = jnp.isfinite(_lapack.cholesky(frozen(matrix) - margin * identity)).all()
+    return regular, _lapack.solve(jnp.where(regular, matrix, identity), force)
 
 
 def _solve_saddle(
@@ -174,9 +173,9 @@ def _solve_saddle(
 ) -> tuple[Bool[Array, ""], Array]:
     if damping is not None:
         return _solve_definite(matmul(matrix, matrix), matmul(matrix, force), margin, damping**2)
-    regular = abs(jnp.linalg.eigvalsh(frozen(matrix))).min() > margin
+    regular = abs(_lapack.eigvalsh(frozen(matrix))).min() > margin
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return regular, jnp.linalg.solve(jnp.where(regular, matrix, identity), force)
+    return regular, _lapack.solve(jnp.where(regular, matrix, identity), force)
 
 
 @eqx.filter_custom_jvp

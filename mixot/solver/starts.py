@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from mixot import _lapack
 from mixot._arrays import even_levels, matmul, safe_divide, total, weighted_quantile_rows
 from mixot._density import mix
 from mixot._spread import weighted_moments
@@ -53,8 +53,8 @@ def positions(problem: Problem, whiten: Bool[Array, ""] | None = None) -> Positi
     if whiten is None or len(points) == 1:
         return points
     _, (covariance,) = weighted_moments(points, problem.rows.weights[None])
-    factor = jnp.linalg.cholesky(covariance + 1e-3 * jnp.diag(jnp.diag(covariance) + 1e-9))
-    return jnp.where(whiten, solve_triangular(factor, points, lower=True), points)
+    factor = _lapack.cholesky(covariance + 1e-3 * jnp.diag(jnp.diag(covariance) + 1e-9))
+    return jnp.where(whiten, _lapack.solve_lower(factor, points), points)
 
 
 def _distances(points: Positions, index: Array) -> Float[Array, "m n"]:

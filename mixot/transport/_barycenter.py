@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from mixot import _lapack
 from mixot._arrays import eps, frozen, matmul, select
 from mixot.domains import Domain
 from mixot.measure import MixingMeasure, assemble, canonical_order
@@ -226,7 +227,10 @@ def _with_derivatives(
     empty = ((solution.mass < negligible) & (problem.shares[:, None] > 0)).ravel()
     binding = jnp.where(empty[:, None], slopes, 0)
     system = matmul(binding.T, binding) + 1 + jnp.diag(weights == 0)
-    shift = -matmul(jnp.linalg.pinv(system, hermitian=True), matmul(mass - frozen(mass), binding))
+    inverse = _lapack.in_pieces(
+        lambda a: jnp.linalg.pinv(a, hermitian=True), system, cost=_lapack.ITERATIVE
+    )
+    shift = -matmul(inverse, matmul(mass - frozen(mass), binding))
     mass = (mass + matmul(slopes, shift)).reshape(solution.mass.shape)
     solution = eqx.tree_at(lambda s: s.mass, solution, mass)
     atoms = jax.lax.fori_loop(0, CENTRING_ROUNDS, lambda _, x: problem.centred(x, solution), atoms)

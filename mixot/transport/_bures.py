@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from mixot import _lapack
 from mixot._arrays import eps, matmul, safe_divide
 from mixot.domains import Atom, Covariance, Domain, Real, Record
 from mixot.transport._costs import Cost, Plan, Vector, mean_by_row
@@ -87,7 +88,7 @@ def _rotated_gap(first: Matrix, second: Matrix) -> Matrix:
 
 def _sylvester(symmetric: Matrix, target: Matrix) -> Matrix:
     """The X with S X + X S = target, and zero where S is singular."""
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(symmetric))
+    values, vectors = _lapack.eigh(jax.lax.stop_gradient(symmetric))
     sums = values[:, None] + values[None]
     inverse = safe_divide(jnp.ones_like(sums), jnp.where(sums > eps(sums) * sums.max(), sums, 0))
 
@@ -103,7 +104,7 @@ def _sylvester(symmetric: Matrix, target: Matrix) -> Matrix:
 @jax.custom_jvp
 def _square_root(matrix: Matrix) -> Matrix:
     """The symmetric root, or NaN if an eigenvalue is negative beyond rounding."""
-    values, vectors = jnp.linalg.eigh(matrix)
+    values, vectors = _lapack.eigh(matrix)
     root = matmul(vectors * jnp.sqrt(jnp.maximum(values, 0))[None], vectors.T)
     return jnp.where(values[0] >= -(eps(matrix) ** 0.5) * values[-1], root, jnp.nan)
 
@@ -118,7 +119,9 @@ def _square_root_jvp(primals, tangents):
 def _rotation(matrix: Matrix) -> Matrix:
     """The orthogonal factor of the polar decomposition."""
     finite = jnp.isfinite(matrix).all()  # LAPACK's SVD may not return from an infinity.
-    left, _, right = jnp.linalg.svd(jnp.where(finite, matrix, 0))
+    left, _, right = _lapack.in_pieces(
+        jnp.linalg.svd, jnp.where(finite, matrix, 0), cost=2 * _lapack.ITERATIVE
+    )
     return matmul(left, right)
 
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from mixot import _lapack
 from mixot._arrays import eps, matmul, select
 from mixot.transport._mass import live_cells
 
@@ -110,7 +111,7 @@ def _column_change(
     coupling = matmul((a[:, None] * ratio).T, ratio * b[None])
     # The term in b pins the constant that f and g can trade.
     system = jnp.diag(coupling.sum(1) + damping) - coupling + b[None]
-    return jnp.linalg.solve(system, wanted)
+    return _lapack.solve(system, wanted)
 
 
 def _newton(

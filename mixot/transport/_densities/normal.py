@@ -6,9 +6,9 @@ All but Kullback-Leibler come from the affinity M(s) = ∫ p^s q^(1−s), at s =
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Inexact
 
+from mixot import _lapack
 from mixot._arrays import frozen
 from mixot.transport._densities.density import Normals
 from mixot.transport._ground import Scalar, positive_or_one
@@ -47,17 +47,17 @@ def total_variation(p: Normals, q: Normals) -> Scalar:
 
 
 def kullback_leibler(p: Normals, q: Normals) -> Scalar:
-    factor = jnp.linalg.cholesky(q.covariance)
+    factor = _lapack.cholesky(q.covariance)
     excess = _whitened(p.covariance - q.covariance, factor)
-    gap = solve_triangular(factor, p.mean - q.mean, lower=True)
+    gap = _lapack.solve_lower(factor, p.mean - q.mean)
     return (jnp.trace(excess) - _log_ratio(p.covariance, factor, excess) + jnp.sum(gap**2)) / 2
 
 
 def _log_affinity(p: Normals, q: Normals, offsets: Inexact[Array, " n"]) -> Inexact[Array, " n"]:
     """log M(1/2 + offset), in coordinates where the covariances are I − E and I + E."""
-    factor = jnp.linalg.cholesky((p.covariance + q.covariance) / 2)
+    factor = _lapack.cholesky((p.covariance + q.covariance) / 2)
     excess = _whitened((q.covariance - p.covariance) / 2, factor)
-    gap = solve_triangular(factor, p.mean - q.mean, lower=True)
+    gap = _lapack.solve_lower(factor, p.mean - q.mean)
     of_p, of_q = _log_ratio(p.covariance, factor, -excess), _log_ratio(q.covariance, factor, excess)
 
     def at(offset: Array) -> Array:
@@ -69,13 +69,13 @@ def _log_affinity(p: Normals, q: Normals, offsets: Inexact[Array, " n"]) -> Inex
 
 
 def _whitened(matrix: Matrix, factor: Matrix) -> Matrix:
-    return solve_triangular(factor, solve_triangular(factor, matrix, lower=True).T, lower=True)
+    return _lapack.solve_lower(factor, _lapack.solve_lower(factor, matrix).T)
 
 
 def _log_ratio(covariance: Matrix, factor: Matrix, excess: Matrix) -> Scalar:
     """log det(I + excess), which is that of `covariance` once whitened by `factor`."""
     near = jnp.sum(excess**2) < 0.25
-    direct = 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(covariance)) / jnp.diag(factor)).sum()
+    direct = 2 * jnp.log(jnp.diag(_lapack.cholesky(covariance)) / jnp.diag(factor)).sum()
     return jnp.where(near, _eliminate(jnp.where(near, excess, 0), 0 * excess[0])[0], direct)
 
 
