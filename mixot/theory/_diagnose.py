@@ -1,0 +1,215 @@
+"""A few plain sentences on what kind of fit this is, and how fast its error falls."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from mixot._arrays import is_concrete
+from mixot._npmle import NonparametricFit
+from mixot.kernels._gaussian import GaussianKernel
+from mixot.kernels._location import LocationKernel
+from mixot.mixture import Mixture
+from mixot.result import Fit
+from mixot.status import Status
+from mixot.theory._components import Known
+from mixot.theory._coordinates import coordinates_of
+from mixot.theory._derivatives import Derivatives
+from mixot.theory._independence import Independence, decide, obstacle, right_vectors
+from mixot.theory._model import Model, model_of, read_design, read_mixture
+from mixot.theory._plausible import fewest_atoms, singular_neighbour
+from mixot.theory._polynomial_system import MAX_SPARE, r_bar
+from mixot.theory._repeats import first_order_length
+from mixot.theory._search import MAX_PARAMETERS
+from mixot.theory._singularity import Singularity, rate_in_words, singularity_of
+from mixot.theory._smoothness import smoothness
+from mixot.uncertainty.source import Source
+
+Kind = Literal["regular", "overfitted", "singular", "nonparametric"]
+
+_DESIGN_ROWS = 1024
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What a fit's own measure suggests about its rate. Printing it gives the `sentences`.
+
+    Attributes:
+        order: The number of atoms that the rows support.
+        slope: Of log W_r against log n. It is zero if the error falls more slowly than any power,
+            or not at all, and NaN if it is not known.
+    """
+
+    kind: Kind
+    order: int
+    r: float
+    slope: float
+    sentences: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return " ".join(self.sentences)
+
+
+def diagnose(fit: Fit, *, known: Any = None) -> Diagnosis:
+    """Whether a fit is regular, overfitted or singular, what rate to expect, and what to do.
+
+    It takes the model to be right and the rows to be seen exactly.
+
+    Args:
+        known: The known values, if the fit did not keep its rows.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"diagnose takes what fit returns, not {type(fit).__name__}.")
+    if not is_concrete(fit.status):
+        raise TypeError("The fit is traced, and this runs on the host. Call it outside jit.")
+    if fit.status.ndim:
+        raise ValueError("A batch of fits has many diagnoses. Pick one: fit[i].")
+    if (status := Status(int(fit.status))) >= Status.INVALID_DATA:
+        raise ValueError(f"The fit has no measure: {status.message}.")
+    found = _of_npmle(fit) if isinstance(fit, NonparametricFit) else _of_finite(fit, known)
+    if status == Status.CONVERGED:
+        return found
+    return dataclasses.replace(found, sentences=(f"The fit {status.message}.", *found.sentences))
+
+
+def _of_finite(fit: Fit, known: Any) -> Diagnosis:
+    mixture, source = read_mixture(fit.mixture.kernel, fit.measure), fit.source
+    if source is None or known is not None:
+        design = read_design(fit.mixture, known)
+    else:
+        design = _design_of(source, mixture)
+    q = len(coordinates_of(mixture.measure.domain).own)
+    if reason := obstacle(int(np.count_nonzero(fit.measure.weights)), q, 1):
+        raise ValueError(reason)
+    model = _constrained(model_of(mixture, design), source)
+    k = fit.measure.k if source is None else int(np.sum(source.constraints.in_use))
+    n = float(fit.n) * (1 - float(0 if fit.background_weight is None else fit.background_weight))
+
+    labelled = source is not None and source.constraints.labelled
+    simplest = model if labelled else fewest_atoms(model, n)
+    if not (verdict := decide(Derivatives.of(simplest, 1))).holds:
+        return _singular(simplest, verdict, "The fit is singular:")
+    if simplest.k < k:
+        return _overfitted(simplest, k, n)
+    if (neighbour := singular_neighbour(model, n)) is not None:
+        opening = f"The fit is singular as far as {n:g} rows can tell: within sampling error,"
+        return _singular(neighbour, _weakest_relation(neighbour), opening)
+    sentences = (
+        f"The fit is regular: {n:g} rows support {_atoms(k)}, and no singular measure is near.",
+        "Expect W_1, and the error of every weight and parameter, to fall as n^(-1/2).",
+        "Standard errors and the bootstrap apply.",
+    )
+    return Diagnosis("regular", k, 1, -0.5, sentences)
+
+
+def _overfitted(model: Model, k: int, n: float) -> Diagnosis:
+    spare, kernel, fields = k - model.k, model.components.kernel, model.coordinates.fields
+    opening = f"The fit is overfitted: {n:g} rows cannot tell its {k} atoms from {model.k}."
+    advice = (
+        f"Refit with k={model.k}, or use select_order, to regain n^(-1/2) in W_1. "
+        "Until then, do not trust standard errors."
+    )
+    free = not (model.coordinates.shared.any() or model.held.any())
+    if isinstance(kernel, GaussianKernel) and len(set(fields)) == 2 and free:
+        # Theorem 3.17, which spares a search that is long in many dimensions.
+        order = r_bar(min(spare, MAX_SPARE))
+        found, beyond = (
+            Singularity({fields[0]: order, fields[-1]: order / 2}, None),
+            spare > MAX_SPARE,
+        )
+    elif (model.k + min(spare, 2)) * (1 + len(fields)) > MAX_PARAMETERS:
+        rate = "Expect W_2 to fall as n^(-1/4) at best."
+        return Diagnosis("overfitted", model.k, 2, math.nan, (opening, rate, advice))
+    else:
+        found = singularity_of(model, model.k + min(spare, 2))
+        beyond = spare > 2 and found.measured is not None
+    if found.level == math.inf:
+        rate = f"With {k} atoms G is not identified, so more rows will not bring the error down."
+    else:
+        cause = "Second-order identifiability fails, so" if found.level > 1 else "With spare atoms,"
+        rate = f"{cause} {rate_in_words(found)}{' or more slowly' * beyond}."
+    return Diagnosis("overfitted", model.k, found.r, found.slope, (opening, rate, advice))
+
+
+def _singular(model: Model, verdict: Independence, opening: str) -> Diagnosis:
+    relation = verdict.relation
+    assert relation is not None
+    short = len(relation.coefficients) <= 4
+    cause = repr(relation) if short else "the components and their slopes are linearly dependent"
+    r, slope, rate = (
+        1.0,
+        math.nan,
+        "Expect an error that falls more slowly than n^(-1/2), if at all.",
+    )
+    if model.k * (1 + len(model.coordinates.own)) <= MAX_PARAMETERS:
+        found = singularity_of(model, model.k)
+        r, slope, rate = (
+            found.r,
+            found.slope,
+            f"A numerical search finds that {rate_in_words(found)}.",
+        )
+    repeats = first_order_length(model)
+    cure = (
+        f"observe each unit {repeats} times and fit a Product" if repeats else "change the kernel"
+    )
+    advice = f"Do not trust standard errors. Fix or share a parameter, or {cure}."
+    return Diagnosis("singular", model.k, r, slope, (f"{opening} {cause}.", rate, advice))
+
+
+def _weakest_relation(model: Model) -> Independence:
+    """At a measure that was brought close to singular, and not exactly there."""
+    derivatives = Derivatives.of(model, 1)
+    matrix, lengths = derivatives.at(model.atoms)
+    null = right_vectors(matrix)[-1:]
+    relations = derivatives.relations(np.arange(len(lengths)), null, lengths, 1e-3)
+    return Independence(False, 1, float(np.linalg.norm(matrix @ null.T)), tuple(relations))
+
+
+def _of_npmle(fit: Fit) -> Diagnosis:
+    kernel, slope = fit.mixture.kernel, math.nan
+    rate = "The density converges much faster than G does."
+    if isinstance(kernel, LocationKernel):
+        noise = smoothness(type(kernel)())
+        slope = 0.0 if noise.kind == "supersmooth" else slope
+        rate = f"For any G, the noise bounds the error by the density's. {noise!r}"
+    sentences = (
+        "The fit is nonparametric, so its atoms are not estimates of clusters.",
+        rate,
+        "If G has a few atoms, select_order estimates them at n^(-1/2) in W_1.",
+    )
+    return Diagnosis("nonparametric", int(fit.measure.order), 2, slope, sentences)
+
+
+def _design_of(source: Source, mixture: Mixture) -> Known:
+    """The known values of rows that are spread evenly by weight."""
+    weights = np.asarray(source.rows.weights, float).cumsum()
+    rows = np.searchsorted(weights, (np.arange(_DESIGN_ROWS) + 0.5) / _DESIGN_ROWS * weights[-1])
+    known = source.rows.known
+    return {
+        name: np.asarray(known[name])[rows] for name in mixture.kernel.known_names if name in known
+    }
+
+
+def _constrained(model: Model, source: Source | None) -> Model:
+    """With what the user shared, and with fixed parameters and those on an edge held."""
+    coordinates, atoms = model.coordinates, model.atoms
+    ends = [
+        np.broadcast_to(np.transpose(np.broadcast_arrays(*p.ends)), (p.size, 2))
+        for p in coordinates.domain.parts
+    ]
+    lower, upper = np.vstack(ends).T
+    held = (atoms <= lower) | (atoms >= upper)
+    if source is not None:
+        coordinates = coordinates_of(source.constraints.domain)
+        if source.constraints.limits is not None:
+            lower, upper = (
+                coordinates.read(side)[model.slots] for side in source.constraints.limits
+            )
+            held |= lower == upper
+    components = model.components._replace(coordinates=coordinates)
+    return dataclasses.replace(model, components=components, held=held[:, coordinates.own])
+
+
+def _atoms(count: int) -> str:
+    return "one atom" if count == 1 else f"all {count} atoms"

@@ -1,0 +1,121 @@
+"""Simpler or singular measures that n rows could not tell from a fitted one.
+
+Twice the log-likelihood ratio between nearby densities is about 8 n h², so no rows are needed.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from mixot.theory._derivatives import Derivatives
+from mixot.theory._descent import Linear, Vector, descend
+from mixot.theory._distances import hellinger
+from mixot.theory._independence import right_vectors
+from mixot.theory._model import Model
+from mixot.theory._neighbourhood import Neighbourhood, Point
+
+Extra = Callable[[Point], tuple[np.ndarray, np.ndarray]]
+
+# The 99% point of χ² with three degrees of freedom.
+_WITHIN_ERROR = 11.3
+# With a larger margin, or more parameters in an atom, no singular neighbour is sought.
+_WIDE_MARGIN, _MOST_DIRECTIONS = 0.2, 12
+_SINGULAR = 1e-9
+
+
+def fewest_atoms(model: Model, n: float) -> Model:
+    """Merge or drop atoms for as long as BIC would gain."""
+    penalty = (1 + np.sum(~model.coordinates.shared & ~model.held.all(0))) * math.log(max(n, 3))
+    simplest = model
+    while simplest.k > 1:
+        tried = [_closest(model, start, n) for start in _reductions(simplest)]
+        reduced, statistic = min(tried, key=lambda pair: pair[1])
+        if statistic > penalty * (model.k - reduced.k):
+            break
+        simplest = reduced
+    return simplest
+
+
+def singular_neighbour(model: Model, n: float) -> Model | None:
+    """A measure of the same order, within sampling error, where first-order independence fails."""
+    derivatives, directions = Derivatives.of(model, 1), model.coordinates.directions
+
+    def margin(atoms: np.ndarray) -> float:
+        return np.linalg.svd(derivatives.at(atoms)[0], compute_uv=False)[-1]
+
+    def defect(point: Point) -> tuple[np.ndarray, np.ndarray]:
+        """The weakest combination of the derivatives, and its slopes outside the others' span."""
+        matrix = derivatives.at(point.atoms)[0]
+        *others, weakest = right_vectors(matrix)
+        span = np.linalg.qr(matrix @ np.transpose(others))[0]
+        owners = (derivatives.owners[:, None] == np.arange(model.k)) * weakest[:, None]
+        owners[derivatives.owners < 0] = np.outer(weakest[derivatives.owners < 0], point.weights)
+        slopes = np.zeros((model.k, len(directions), len(matrix)))
+        for j in np.flatnonzero(~model.held.all(0)):
+            steps = 1e-5 * model.units[:, j : j + 1]
+            moves = steps * directions[j] * ~model.held[:, j : j + 1]
+            ahead, behind = (derivatives.at(point.atoms + sign * moves)[0] for sign in (1, -1))
+            slopes[:, j] = ((ahead - behind) @ owners).T / (2 * steps)
+        slopes = point.chain(np.zeros((model.k, len(matrix))), slopes - slopes @ span @ span.T)
+        return firmness * matrix @ weakest, firmness * slopes
+
+    least, nearest = margin(model.atoms), model
+    if least > _WIDE_MARGIN or len(directions) > _MOST_DIRECTIONS:
+        return None
+    firmness = 3 / least
+    for _ in range(12):
+        nearest, statistic = _closest(model, nearest, n, defect)
+        if statistic > _WITHIN_ERROR or nearest.separation < model.separation / 10:
+            return None
+        if margin(nearest.atoms) < _SINGULAR:
+            return dataclasses.replace(nearest, rounding=max(model.rounding, 1e-5))
+        firmness *= 30
+    return None
+
+
+def _reductions(model: Model) -> list[Model]:
+    """Without the lightest atom, and with either of the two closest pairs merged."""
+    weights, atoms, roots = model.weights, model.atoms, np.sqrt(model.masses(model.atoms))
+    unlike = 1 - roots @ roots.T
+
+    def merged(kept: int, lost: int, share: float) -> Model:
+        rest, new_weights, new_atoms = np.arange(model.k) != lost, weights.copy(), atoms.copy()
+        new_weights[kept] += weights[lost]
+        new_atoms[kept] += share * model.coordinates.gaps(atoms[[lost]], atoms[[kept]])[0, 0]
+        return model.at(new_weights[rest], new_atoms[rest], rest)
+
+    pairs = sorted(
+        itertools.combinations(range(model.k), 2),
+        key=lambda pair: unlike[pair] / np.sum(1 / weights[list(pair)]),
+    )
+    lightest = int(weights.argmin())
+    host = int(np.where(np.arange(model.k) == lightest, np.inf, unlike[lightest]).argmin())
+    merges = [merged(i, j, weights[j] / (weights[i] + weights[j])) for i, j in pairs[:2]]
+    return [*merges, merged(host, lightest, 0)]
+
+
+def _closest(
+    target: Model, start: Model, n: float, extra: Extra | None = None
+) -> tuple[Model, float]:
+    """The measure near `start` with the least 8 n h² from `target`, and that statistic."""
+    distance, scale = hellinger(target), math.sqrt(8 * n)
+    wanted, near = (
+        distance.image(Point.fixed(target))[0],
+        Neighbourhood(start, np.arange(start.k), 0, 8),
+    )
+
+    def linearise(vector: Vector) -> Linear | None:
+        if (point := near.at(vector)) is None:
+            return None
+        image, slopes = distance.image(point)
+        if not np.isfinite(slopes).all():
+            return None
+        parts = [(scale * (image - wanted), scale * slopes)] + ([extra(point)] if extra else [])
+        return Linear(*(np.concatenate(side, -1) for side in zip(*parts, strict=True)))
+
+    point = near.at(descend(linearise, np.zeros(near.size), 0.5, 60, 1e-3)) or Point.fixed(start)
+    statistic = 8 * n * distance.between(point, Point.fixed(target)) ** 2
+    return start.at(point.weights, point.atoms), statistic
