@@ -39,6 +39,8 @@ def rough_atoms(kernel: Kernel, rows: Rows, sets: Float[Array, "m n"]) -> Atom:
     """An atom for each set of weighted rows. An empty set gets one for all the rows."""
     counts, rows = sets.sum(1), rows.normalised()
     units = choose_units(kernel, rows)
-    shares = jnp.where(counts[:, None] > 0, sets / counts[:, None], rows.weights)
+    # A little of all the rows keeps a small set from becoming a needle.
+    blended = sets + rows.weights * (2 / (2 + counts[:, None])) ** 4
+    shares = blended / blended.sum(1, keepdims=True)
     atoms = kernel.rescaled(units.scale).start(units.standardise(rows), shares, counts)
     return kernel.transform(atoms, units.zero, 1 / units.scale)

@@ -103,7 +103,7 @@ class Transformed(AtomPrior):
 
 
 def spanning(kernel: Kernel, rows: Rows) -> Transformed:
-    """The prior whose middle two standard deviations span atoms fitted to regions of the data."""
+    """The prior that spans the atoms fitted to regions of the data."""
     domain = kernel.domain(rows.x.shape[1:])
     regions = nearest_seeds(kernel, rows, _REGIONS) == jnp.arange(_REGIONS)[:, None]
     sets = jnp.concatenate([rows.weights[None], rows.weights * regions])
@@ -115,12 +115,14 @@ def spanning(kernel: Kernel, rows: Rows) -> Transformed:
         atoms = jax.vmap(domain.atom_at)(free[None])
         return kernel.log_densities(atoms, rows.x, rows.known)[0]
 
-    # At least a factor of e, or in a parameter with units, what one row leaves open.
+    # A parameter with units spreads at least as far as one row leaves open.
     unit = jax.lax.rsqrt(matmul(rows.normalised().weights, jax.jacfwd(logs)(free[0]) ** 2))
     has_units = np.concatenate([np.full(p.size, type(p) is Real) for p in domain.parts])
-    least = jnp.where(has_units & (unit > 0) & (unit < jnp.inf), unit, 1)
-    spread = domain.sections(jnp.maximum(high / 2 - low / 2, least))
-    return Transformed(domain.atom_at(low / 2 + high / 2), spread, domain=domain)
+    reach, least = high / 2 - low / 2, jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)
+    # On a log scale, one region of tied rows would draw the range towards needles.
+    spread = jnp.where(has_units, jnp.maximum(reach, least), jnp.clip(reach, 1, 3))
+    centre = jnp.where(has_units, low + reach, jnp.nanmedian(free, 0))
+    return Transformed(domain.atom_at(centre), domain.sections(spread), domain=domain)
 
 
 def _released(domain: Domain, atom: Atom) -> Float[Array, " p"]:

@@ -28,6 +28,8 @@ JUMPS = 3
 _FIRST_CLUSTERS = 16
 # Clusters that start alike need some sweeps to differ, or they would all merge.
 _SETTLING = 30
+# A rough atom whose log prior falls this far below all draws from the prior gives way to one.
+_IMPLAUSIBLE = 30
 # Atoms with more numbers than this are drawn only for the slots that have weight.
 _LARGE_ATOM = 8
 
@@ -225,8 +227,9 @@ def _start(key: PRNGKeyArray, task: Task, model: Model, slots: int) -> State:
     else:
         sets = rows.weights * (cells.labels == jnp.arange(slots)[:, None])
         rough = law.to_states(rough_atoms(task.kernel, rows, sets))
-        (table, unflatten), drawn = flatten(rough), flatten(states)[0]
-        table = jnp.where(jnp.isfinite(law.log_density(rough))[:, None], table, drawn)
+        table, unflatten = flatten(rough)
+        plausible = law.log_density(rough) > law.log_density(states).min() - _IMPLAUSIBLE
+        table = jnp.where(plausible[:, None], table, flatten(states)[0])
         states = unflatten(jnp.where(law.marked("shared"), table[0], table))
 
     zero, counts = jnp.zeros((), dtype), cells.sum(jnp.ones_like(rows.weights))
