@@ -9,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from mixot._arrays import cast, is_concrete, replaced
+from mixot._arrays import cast, frozen, is_concrete, replaced
 from mixot._fit import fit_request, read_limits
 from mixot._intake import compact, padded
+from mixot._programs import bounded_jit
 from mixot._replicate import replicate
+from mixot._report import report
 from mixot._resamples import Refits
-from mixot._setup import Request
+from mixot._setup import Request, prepare
 from mixot.data import LOWER, OBSERVED, Rows
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
 from mixot.result import Fit
+from mixot.solver.solve import solve
 from mixot.status import ConvergenceWarning, require
 from mixot.transport import align
 from mixot.uncertainty.calls import source_of
@@ -58,12 +61,16 @@ def bootstrap(
     require(jnp.isfinite(fit.measure.weights), "A fit of invalid input has no bootstrap.")
     resample = _redrawn(fit) if kind == "parametric" else _reweighted(fit, groups)
     limits, _ = read_limits(None, None, fit.n.dtype, source.method, None)
+    if not search:
+        # Within a thousandth of a standard error, which no number of refits could resolve.
+        close = 1e-3 * jax.lax.rsqrt(frozen(fit.n) + 100)
+        limits = limits._replace(tolerance=jnp.maximum(limits.tolerance, close))
     model = mixture.kernel, mixture.background, source.method, source.constraints
 
     def refit(key: PRNGKeyArray) -> tuple[MixingMeasure, Array | None, Array]:
         data, start = jax.random.split(key)
         plan = start, fit.measure, limits, None, None if search else 1, (None, None)
-        found = fit_request(Request(resample(data), *model, *plan))
+        found = (fit_request if search else _descend)(Request(resample(data), *model, *plan))
         measure = found.measure
         if not source.constraints.labelled:
             measure = align(measure, fit.measure)
@@ -74,6 +81,12 @@ def bootstrap(
         message = f"{failed} of {count} refits did not converge, and its summaries leave them out."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result
+
+
+@bounded_jit
+def _descend(request: Request) -> Fit:
+    setup = prepare(request)
+    return report(setup, solve(setup.problem, replaced(setup.plan, nearby=True)))
 
 
 def _reweighted(fit: Fit, groups: Any) -> Resampler:

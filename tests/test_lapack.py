@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
-from samples import KEY, model
+from samples import KEY, model, quickly
 
 import mixot as mx
 from mixot import _lapack
@@ -55,12 +55,12 @@ def test_values_and_two_derivatives_under_nested_batches(name, x64, monkeypatch)
     np.testing.assert_allclose(*map(derivatives, PAIRS[name]), 1e-8, 1e-9)
 
 
-@pytest.mark.parametrize("method", [mx.MLE(), mx.MMD(), mx.Sinkhorn()], ids=["MLE", "MMD", "OT"])
+@pytest.mark.parametrize("method", quickly(["MLE", "MMD", "Sinkhorn"], "MLE"))
 def test_a_batch_of_gradients_makes_no_call_that_would_use_xlas_threads(method):
     kernel, truth = model("full")
 
     def error(x):
-        G = mx.fit(x, kernel, 2, key=KEY, method=method).measure
+        G = mx.fit(x, kernel, 2, key=KEY, method=getattr(mx, method)()).measure
         return mx.wasserstein(G, truth, cost="bures")
 
     x = jax.ShapeDtypeStruct((100_000, 50, *truth.atoms["mean"].shape[1:]), np.float32)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import eps, select
+from mixot.batching import regroup
 from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
 from mixot.status import Status
@@ -157,7 +158,7 @@ def unfinished(stepper: Stepper, state: Descent, limits: Limits) -> Bool[Array, 
 
 @eqx.filter_jit
 def descend(stepper: Stepper, start: Parameters, limits: Limits) -> Descent:
-    return jax.lax.while_loop(
+    return regroup.while_loop(
         lambda state: unfinished(stepper, state, limits),
         lambda state: step(stepper, state, stepper.sums(state.trial, state.steps + 1)),
         init(stepper, start),

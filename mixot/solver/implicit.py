@@ -165,7 +165,8 @@ def _solve_definite(
         rounding = 30 * eps(values) * abs(values).max()
         matrix, margin = matrix + (damping + rounding - 2 * jnp.minimum(values[0], 0)) * identity, 0
     regular = jnp.isfinite(_lapack.cholesky(frozen(matrix) - margin * identity)).all()
-    return regular, _lapack.solve(jnp.where(regular, matrix, identity), force)
+    _, whitener = _lapack.whitening(jnp.where(regular, matrix, identity))
+    return regular, matmul(matmul(whitener, force), whitener)
 
 
 def _solve_saddle(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import eps, matmul, safe_divide, select
 from mixot._quadratic import least_point
+from mixot.batching import regroup
 from mixot.methods._base import Derivatives
 from mixot.methods._matching import Matching
 from mixot.solver.descent import Descent, Limits, Point
@@ -154,7 +155,7 @@ def descend_supremum(problem: Problem, start: Parameters, limits: Limits) -> Des
     state = _State(
         blank, base, start, worst, jnp.full_like(worst, 0.02), jnp.array(True), zero - 1, zero
     )
-    state = jax.lax.while_loop(unfinished, step, state)
+    state = regroup.while_loop(unfinished, step, state)
     return Descent(
         state.point, state.point.parameters, None, state.steps, (worst, worst), state.idle
     )

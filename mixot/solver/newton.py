@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -38,9 +39,11 @@ class Newton(Stepper):
 
     Attributes:
         guide: A point of a nearby problem, whose Hessian serves the first steps.
+        nearby: Whether the start is known to be close to the optimum.
     """
 
     guide: Point | None = None
+    nearby: bool = eqx.field(static=True, default=False)
 
     patience = 15
 
@@ -60,7 +63,7 @@ class Newton(Stepper):
         return newton_point(self.problem.space, parameters, sums)
 
     def init(self, parameters: Parameters) -> _Damping:
-        factor = 0.3 if self.guide is None else 0.01
+        factor = 0.3 if self.guide is None and not self.nearby else 0.01
         return _Damping(jnp.full((), factor, parameters.dtype), jnp.full((), 4, parameters.dtype))
 
     def update(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import select
+from mixot.batching import regroup
 from mixot.solver import starts
 from mixot.solver.descent import Descent
 from mixot.solver.layout import Parameters
@@ -103,7 +104,7 @@ def search(
     descent = jax.tree.map(jnp.zeros_like, jax.eval_shape(descend, parameters, worst, None))
     descent = descent._replace(best=descent.best._replace(value=worst))
     start = Search(descent, jnp.zeros(k, jnp.int32), zero, zero, zero)
-    return attempt(start) if single else jax.lax.while_loop(unfinished, attempt, start)
+    return attempt(start) if single else regroup.while_loop(unfinished, attempt, start)
 
 
 def _agreement(problem: Problem, value: Float[Array, ""]) -> Float[Array, ""]:

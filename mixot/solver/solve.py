@@ -38,6 +38,7 @@ class Plan(eqx.Module):
         starts: Their number, or None for as many as the optima call for.
         em_is_exact: Whether the M-step honours every constraint.
         empty: The atoms of `init` to revive, if any may be empty.
+        nearby: Whether `init` is the optimum of nearly this problem, and needs only the last steps.
     """
 
     key: PRNGKeyArray | None
@@ -47,6 +48,7 @@ class Plan(eqx.Module):
     starts: int | Int[Array, ""] | None
     em_is_exact: bool = eqx.field(static=True)
     empty: Bool[Array, " k"] | None = None
+    nearby: bool = eqx.field(static=True, default=False)
 
     def suits_em(self, problem: Problem) -> bool:
         return problem.has_em and self.em_is_exact and problem.rows.x.ndim == 2
@@ -66,7 +68,7 @@ def solve(problem: Problem, plan: Plan) -> Solution:
     """The optimum, without derivatives.
 
     Under `vmap` a CPU takes the members one by one: each stays in the cache and stops when it
-    is done. An accelerator takes them all at once.
+    is done. An accelerator takes them all at once, and regroups the stragglers.
     """
     arrays, static = eqx.partition(frozen((problem, plan)), eqx.is_array)
 
@@ -129,13 +131,8 @@ def _solve(problem: Problem, plan: Plan) -> Solution:
         )
     elif summary is not None:
         descent = finish(descent, problem, descent.best)
-    return conclude(
-        problem,
-        descent,
-        limits,
-        ((flaws == NEEDLE) & (descent.best.parameters[: problem.space.k] > 0)).any(),
-        tried,
-    )
+    needle = ((flaws == NEEDLE) & (descent.best.parameters[: problem.space.k] > 0)).any()
+    return conclude(problem, descent, limits, jnp.array(False) if plan.nearby else needle, tried)
 
 
 def conclude(
@@ -178,7 +175,7 @@ def stepper_for(problem: Problem, plan: Plan, guide: Point | None = None) -> Ste
         return Optimizer(problem, plan.optimizer)
     if plan.suits_em(problem):
         return AcceleratedEM(problem)
-    return Newton(problem, guide)
+    return Newton(problem, guide, plan.nearby)
 
 
 def _guided(
@@ -208,7 +205,7 @@ def _guided(
 def _from_start(problem: Problem, plan: Plan, start: Parameters, limits: Limits) -> Descent:
     """A descent that opens with EM, which finds the scales faster than Newton's method does."""
     stepper = stepper_for(problem, plan)
-    if not (isinstance(stepper, Newton) and problem.has_em):
+    if plan.nearby or not (isinstance(stepper, Newton) and problem.has_em):
         return descend(stepper, start, limits)
 
     def warm_up(state: tuple) -> tuple:
