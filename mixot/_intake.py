@@ -28,9 +28,8 @@ from mixot.data import (
     Rows,
     laid_out,
     ungrouped,
-    unrepeated,
 )
-from mixot.groups import read_groups
+from mixot.groups import read_groups, repeated_rows
 from mixot.kernels import Kernel
 from mixot.kernels._product import GroupKernel
 from mixot.status import require
@@ -236,17 +235,14 @@ def padded_groups(rows: Rows, count: int, strips: Callable[[int], int] = padded_
 
 def one_by_one(rows: Rows) -> Rows:
     """Concrete groups in which no group and no row stands for several, as a simulation needs."""
-    if (rows.weights != np.round(rows.weights)).any():
-        raise NotImplementedError("To simulate groups, their weights must be whole numbers.")
-    index: Any = np.arange(rows.size).repeat(np.asarray(rows.weights, int))
-    ones: Any = np.ones(len(index), rows.weights.dtype)
-    rows = jax.tree.map(np.asarray, rows).take(index, ones)
+    index = repeated_rows(rows.weights)
+    rows = jax.tree.map(np.asarray, rows).take(index, np.ones(len(index), rows.weights.dtype))
     if np.isin((grouping := rows.known[GROUPING]).repeats, (0, 1)).all():
         return rows
-    rows, grouping = laid_out(
-        *unrepeated(rows.flat(), grouping.each(np.arange(len(ones)))), len(ones)
-    )
-    return Rows(rows.x, ones, rows.known | {GROUPING: grouping})
+    index = repeated_rows(grouping.repeats.ravel())
+    single = rows.flat().take(index, np.ones(len(index), rows.weights.dtype))
+    single, grouping = laid_out(single, grouping.each(np.arange(rows.size))[index], rows.size)
+    return Rows(single.x, rows.weights, single.known | {GROUPING: grouping})
 
 
 def padded_length(count: int) -> int:

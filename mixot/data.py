@@ -185,12 +185,3 @@ def laid_out(
         return rows, grouping
     rows = rows if is_concrete(cells) else jax.tree.map(jnp.asarray, rows)
     return rows.take(cells, grouping.repeats.ravel()), grouping
-
-
-def unrepeated(rows: Rows, labels: Any) -> tuple[Rows, Any]:
-    """Concrete single rows and their labels, each as many times as its weight says."""
-    if (rows.weights != np.round(rows.weights)).any():
-        raise ValueError("The repeats of these groups must be whole numbers here.")
-    index: Any = np.arange(rows.size).repeat(np.asarray(rows.weights, int))
-    ones: Any = np.ones(len(index), rows.weights.dtype)
-    return rows.take(index, ones), labels[index]

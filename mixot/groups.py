@@ -148,6 +148,29 @@ def read_groups(x: Any, known: Any) -> tuple[Groups, Any]:
     return Groups.from_array(x), flat_known(known, x.shape[:2])
 
 
+def without_repeats(groups: Groups, known: Any) -> tuple[Groups, Any]:
+    """Each row as many times as it is repeated, with its known values, if that is not traced."""
+    if not is_concrete(groups.repeats) or (groups.repeats == 1).all():
+        return groups, known
+    index = repeated_rows(groups.repeats)
+
+    def take(value: Any) -> Any:
+        value = as_numbers(value, "known")
+        return value[index] if value.shape[:1] == groups.repeats.shape else value
+
+    if isinstance(known, Mapping):
+        known = {name: take(value) for name, value in known.items()}
+    ones = np.ones(len(index), groups.x.dtype)
+    return replaced(groups, x=groups.x[index], labels=groups.labels[index], repeats=ones), known
+
+
+def repeated_rows(repeats: Any) -> Any:
+    """The index that takes each row as many times as it counts."""
+    if (repeats != np.round(repeats)).any():
+        raise ValueError("The repeats and the weights of these groups must be whole numbers.")
+    return np.arange(len(repeats)).repeat(np.asarray(repeats, int))
+
+
 def flat_known(known: Any, shape: tuple[int, ...]) -> Any:
     """The known values of m groups of N rows, with one leading axis."""
 

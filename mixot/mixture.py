@@ -196,22 +196,29 @@ class Mixture(eqx.Module):
         if isinstance(x, Intervals) and function is not _cdf:
             self._require_line("Intervals")
         if not self.kernel.takes_groups:
-            return _apply(function, self, *self.read_rows(x, known, function is not _cdf))
+            return _apply(function, self, *self._read_rows(x, known, function is not _cdf))
+        if not self.kernel.shares_atom:
+            self.kernel.lacks("one atom for each group")
         if isinstance(known, dict) and GROUPING in known:
-            grouping, known = known[GROUPING], ungrouped(known)
+            grouping = known[GROUPING]
+            x, known, _ = self._read_rows(x, ungrouped(known))
         else:
             groups, known = read_groups(x, known)
-            x, grouping = groups.x, in_order(groups.labels, groups.repeats, groups.count)
-            if x.size != len(x) * (columns := math.prod(self.row_shape)):
-                raise ValueError(f"Each row of x must have {columns} column(s), not {x.shape[1:]}.")
-            absent = (x != x).reshape(len(x), -1).all(1)
-            xp: Any = np if is_concrete(groups) else jnp
-            repeats = xp.where(groups.valid, xp.where(absent, 0, groups.repeats), np.nan)
-            grouping = replaced(grouping, repeats=repeats[None].astype(x.dtype))
-        x, known, _ = self.read_rows(x, known)
+            x, known, repeats = self.read_groups(groups, known)
+            grouping = in_order(groups.labels, repeats, groups.count)
         return _apply(function, self, x, known | {GROUPING: grouping}, (grouping.count,))
 
-    def read_rows(
+    def read_groups(self, groups: Groups, known: Any) -> tuple[Array, Known, Array]:
+        """The rows, their known values, and their repeats, which are zero for a row of NaN."""
+        x, xp = groups.x, np if is_concrete(groups) else jnp
+        if x.size != len(x) * (columns := math.prod(self.row_shape)):
+            raise ValueError(f"Each row of x must have {columns} column(s), not {x.shape[1:]}.")
+        absent = (x != x).reshape(len(x), -1).all(1)
+        repeats: Any = xp.where(groups.valid, xp.where(absent, 0, groups.repeats), np.nan)
+        x = xp.where(absent.reshape(-1, *(1,) * (x.ndim - 1)), xp.asarray(x)[xp.argmin(absent)], x)
+        return *self._read_rows(x, known)[:2], repeats.astype(x.dtype)
+
+    def _read_rows(
         self, x: Any, known: Any, censors: bool = True
     ) -> tuple[Array, Known, tuple[int, ...]]:
         """x and its known values with one leading axis, and the leading axes that they had."""
@@ -321,6 +328,12 @@ def _logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> _Lo
     if kernel.overrides("smooth_log_density") and LOWER not in known:
         smooth = jax.vmap(kernel.smooth_log_density, (None, 0, None))(x, measure.atoms, known)
     return _Logs(_component_logs(kernel, measure, x, known), smooth)
+
+
+def component_logs(kernel: Kernel, measure: MixingMeasure, x: Array, known: Known) -> Array:
+    """A row's log density under each atom, with no NaN in its derivatives where it is -inf."""
+    exact, smooth = _logs(kernel, measure, x, known)
+    return exact if smooth is None else with_derivatives_of(exact, smooth)
 
 
 @dataclasses.dataclass(frozen=True)

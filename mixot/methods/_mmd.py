@@ -101,7 +101,7 @@ class MMD(Method):
         return super().width(kernel, rows, k) * self.rkhs.terms * (1 if closed else 32)
 
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Scalar:
-        means = jax.vmap(lambda atom: self._means(kernel, atom, rows))(measure.atoms)
+        means = jax.vmap(lambda atom: self.means(kernel, atom, rows))(measure.atoms)
         with_data = matmul(measure.weights, matmul(means, rows.weights))
         return self._between_atoms(kernel, measure, rows) - 2 * with_data
 
@@ -115,7 +115,7 @@ class MMD(Method):
 
         return jax.vmap(jax.vmap(ker, (None, 0)), (0, None))(first, second).mean()
 
-    def _means(self, kernel: Kernel, atom: Atom, rows: Rows) -> Float[Array, " n"]:
+    def means(self, kernel: Kernel, atom: Atom, rows: Rows) -> Float[Array, " n"]:
         """J at each row."""
 
         def of_row(x: Array, known: Known) -> Scalar:
@@ -125,20 +125,24 @@ class MMD(Method):
 
         return jax.vmap(of_row)(rows.x, rows.known)
 
+    def products(self, kernel: Kernel, atoms: Atom, known: Known) -> Float[Array, "k k"]:
+        """K for each pair of atoms."""
+
+        def product(atom: Atom, other: Atom) -> Scalar:
+            if SEEDS not in known:
+                return self._mixed(kernel.rkhs_product, atom, other, known)
+            # Opposite halves of the draws, which are independent even for the same atom.
+            first, second = (jnp.split(_draws(kernel, a, known), 2) for a in (atom, other))
+            return self._between_draws(kernel, first[0], second[1], known)
+
+        return jax.vmap(jax.vmap(product, (None, 0)), (0, None))(atoms, atoms)
+
     def _between_atoms(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Array:
         """These rows' share of Σ p_i p_j K(θ_i, θ_j)."""
-        weights, atoms = measure.weights, measure.atoms
 
         def given(known: Known) -> Scalar:
-            def product(atom: Atom, other: Atom) -> Scalar:
-                if SEEDS not in known:
-                    return self._mixed(kernel.rkhs_product, atom, other, known)
-                # Opposite halves of the draws, which are independent even for the same atom.
-                first, second = (jnp.split(_draws(kernel, a, known), 2) for a in (atom, other))
-                return self._between_draws(kernel, first[0], second[1], known)
-
-            products = jax.vmap(jax.vmap(product, (None, 0)), (0, None))(atoms, atoms)
-            return jnp.sum(weights[:, None] * weights * products)
+            weights = measure.weights
+            return jnp.sum(weights[:, None] * weights * self.products(kernel, measure.atoms, known))
 
         return sum_over_known(given, kernel, rows)
 
@@ -147,7 +151,7 @@ class MMD(Method):
 
         def on_block(block: Rows) -> tuple:
             def means(own: Float[Array, " q"]) -> Float[Array, " n"]:
-                return self._means(kernel, domain.unflatten(own), block)
+                return self.means(kernel, domain.unflatten(own), block)
 
             sums = jax.vmap(lambda own: summed_second_order(means, own, block.weights), 1)(
                 table[1:]

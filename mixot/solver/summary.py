@@ -44,11 +44,16 @@ def _summarise_groups(problem: Problem, fine: bool) -> Problem | None:
     """Shorter groups where the model has such, and a sample of them if they are many."""
     rows = None if fine else problem.method.condensed(problem.kernel, problem.rows, problem.space.k)
     summary = problem if rows is None else problem.on(rows)
+    grouping, size = summary.rows.known[GROUPING], _sample_size(problem)
+    size = size if problem.kernel.shares_atom else max(4 * size // grouping.width, 256)
     # A sample of groups that span several strips would keep all the rows.
-    whole = summary.rows.known[GROUPING].owners is None and problem.kernel.shares_atom
-    if whole and not fine and summary.rows.size > 2 * (size := _sample_size(problem)):
+    if fine or grouping.owners is not None or summary.rows.size <= 2 * size:
+        return None if rows is None else summary
+    if problem.kernel.shares_atom:
         return summary.on(_subsample(summary, size), sampled=True)
-    return None if rows is None else summary
+    weights = summary.rows.weights
+    index = weighted_quantile_rows(weights, even_levels(size, weights.dtype))
+    return summary.on(summary.rows.take(index, jnp.full(size, weights.sum() / size)), sampled=True)
 
 
 def takes_nodes(kernel: Kernel, rows: Rows) -> bool:

@@ -202,7 +202,7 @@ def test_derivatives_match_finite_differences(x64):
     move = [rng.normal(size=a.shape) for a in at]
     ends = [estimate(*(a + h * m for a, m in zip(at, move, strict=True))) for h in (1e-4, -1e-4)]
     slope = sum(g @ m for g, m in zip(jax.grad(estimate, (0, 1))(*at), move, strict=True))
-    assert slope == pytest.approx((ends[0] - ends[1]) / 2e-4, rel=1e-4)
+    assert slope == pytest.approx(float(ends[0] - ends[1]) / 2e-4, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -213,7 +213,7 @@ def test_frequencies_are_repeated_groups_and_arrays_are_groups():
     rows = table.repeat(weights, 0)
     listed = mx.fit(Groups(rows.T.ravel(), np.tile(range(len(rows)), 5)), NORMAL, 2, key=KEY)
     np.testing.assert_allclose(vector_of(weighted.measure), vector_of(listed.measure), atol=1e-4)
-    assert weighted.bic == pytest.approx(listed.bic, abs=1e-3)
+    assert weighted.bic == pytest.approx(float(listed.bic), abs=1e-3)
 
 
 @pytest.mark.slow
@@ -280,7 +280,7 @@ def test_other_kernels_reach_the_optimum_near_the_truth(kernel, atoms, known):
     groups = truth.sample(KEY, 300, known, sizes=sizes)
     fit = mx.fit(groups, kernel, 2, key=KEY, known=known)
     assert fit.status == Status.CONVERGED
-    assert fit.log_likelihood == pytest.approx(fit.mixture.log_prob(groups, known).sum(), rel=1e-5)
+    np.testing.assert_allclose(fit.log_likelihood, fit.mixture.log_prob(groups, known).sum(), 1e-5)
     gain = fit.log_likelihood - truth.log_prob(groups, known).sum()
     assert 0 < 2 * gain < stats.chi2.ppf(0.9999, fit.parameter_count)
 
