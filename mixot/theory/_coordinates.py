@@ -66,6 +66,14 @@ class Coordinates:
         pairs = zip(self.domain.parts, self.arrays(atoms), strict=True)
         return np.all([part.contains(a).reshape(len(a), -1).all(1) for part, a in pairs], 0)
 
+    def on_edge(self, atoms: Atoms) -> Bool[np.ndarray, "k q"]:
+        """The directions that would take an atom out of its domain, one way or the other."""
+        ends = [
+            np.broadcast_arrays(*part.ends, np.zeros(part.size))[:2] for part in self.domain.parts
+        ]
+        lower, upper = np.hstack(ends)
+        return ((atoms <= lower) | (atoms >= upper)) @ (self.directions.T != 0)
+
     def gaps(self, atoms: Atoms, others: Atoms) -> Float[np.ndarray, "k l size"]:
         """Every difference, with angles taken the short way round."""
         gaps = atoms[:, None] - others
@@ -88,7 +96,7 @@ def coordinates_of(domain: Domain) -> Coordinates:
         periods += [part.period or 0.0] * part.size
         for simplex in part.simplices:
             directions[first + simplex, first + simplex[-1]] -= 1
-    (own,) = directions.any(1).nonzero()
+    own = np.flatnonzero(directions.any(1))
     labels = (tuple(labels[i] for i in own) for labels in (names, fields))
     maps = np.hstack(tables), embedding, directions[own]
     return Coordinates(domain, *maps, own, np.array(periods), *labels)

@@ -1,18 +1,16 @@
 """The derivatives of every component, as the columns of one matrix that has no units."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from mixot.theory._components import Logs, Ratios, multi_indices
+from mixot.theory._components import multi_indices
 from mixot.theory._coordinates import Atoms
 from mixot.theory._model import Model
 from mixot.theory._relation import Relation, Term, reduced
 
 Matrix = Float[np.ndarray, "n columns"]
-Expand = Callable[[Atoms, int], tuple[Logs, Ratios]]
 
 
 class Derivatives(NamedTuple):
@@ -21,23 +19,26 @@ class Derivatives(NamedTuple):
     Attributes:
         owners: Each column's atom, or -1 for a derivative of the mixture in shared parameters.
         terms: Each column's place among the `multi_indices`.
+        log_mean: log p̄ at the model's own atoms, which stays as they move.
     """
 
     model: Model
     order: int
-    expand: Expand
+
     owners: Int[np.ndarray, " columns"]
     terms: Int[np.ndarray, " columns"]
+    log_mean: Float[np.ndarray, " n"]
 
     @staticmethod
-    def of(model: Model, order: int, expand: Expand | None = None) -> "Derivatives":
+    def of(model: Model, order: int) -> "Derivatives":
         shared, columns = model.coordinates.shared, []
         for term, index in enumerate(map(list, multi_indices(len(shared), order))):
-            (free,) = (~model.held[:, index].any(1)).nonzero()
+            free = np.flatnonzero(~model.held[:, index].any(1))
             pooled = index and shared[index].all() and len(free) > 1
             columns += [(owner, term) for owner in ([-1] if pooled else free)]
         owners, terms = np.transpose(columns)
-        return Derivatives(model, order, expand or model.expand, owners, terms)
+        log_mean = np.logaddexp.reduce(model.expand(model.atoms, 0)[0]) - np.log(model.k)
+        return Derivatives(model, order, owners, terms, np.maximum(log_mean, -1e300))
 
     @property
     def indices(self) -> list[tuple[int, ...]]:
@@ -49,9 +50,8 @@ class Derivatives(NamedTuple):
 
     def at(self, atoms: Atoms) -> tuple[Matrix, Float[np.ndarray, " columns"]]:
         """The matrix, and the length by which each column was divided."""
-        logs, ratios = self.expand(atoms, self.order)
-        log_mean = np.logaddexp.reduce(logs) - np.log(len(logs))
-        functions = np.exp(logs - np.maximum(log_mean, -1e300) / 2)[:, None] * ratios
+        logs, ratios = self.model.expand(atoms, self.order)
+        functions = np.exp(logs - self.log_mean / 2)[:, None] * ratios
         if not np.isfinite(functions).all():
             name = self.model.components.kernel.name
             raise ValueError(f"The derivatives of {name} are not finite at the atoms of G.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from mixot._arrays import is_concrete
 from mixot._npmle import NonparametricFit
+from mixot.data import Rows
 from mixot.kernels._gaussian import GaussianKernel
 from mixot.kernels._location import LocationKernel
 from mixot.mixture import Mixture
@@ -16,8 +17,8 @@ from mixot.status import Status
 from mixot.theory._components import Known
 from mixot.theory._coordinates import coordinates_of
 from mixot.theory._derivatives import Derivatives
-from mixot.theory._independence import Independence, decide, obstacle, right_vectors
-from mixot.theory._model import Model, model_of, read_design, read_mixture
+from mixot.theory._independence import Independence, decide, obstacle
+from mixot.theory._model import Model, model_of, read_design, read_mixture, read_sizes
 from mixot.theory._plausible import fewest_atoms, singular_neighbour
 from mixot.theory._polynomial_system import MAX_SPARE, r_bar
 from mixot.theory._repeats import first_order_length
@@ -29,6 +30,8 @@ from mixot.uncertainty.source import Source
 Kind = Literal["regular", "overfitted", "singular", "nonparametric"]
 
 _DESIGN_ROWS = 1024
+# A probability or a rate on its edge moves this far inside for a search.
+_HAIR = 0.01
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -74,7 +77,9 @@ def diagnose(fit: Fit, *, known: Any = None) -> Diagnosis:
 
 
 def _of_finite(fit: Fit, known: Any) -> Diagnosis:
-    mixture, source = read_mixture(fit.mixture.kernel, fit.measure), fit.source
+    source = fit.source
+    kernel, sizes = read_sizes(fit.mixture.kernel, _sizes_of(source))
+    mixture = read_mixture(kernel, fit.measure)
     if source is None or known is not None:
         design = read_design(fit.mixture, known)
     else:
@@ -82,7 +87,7 @@ def _of_finite(fit: Fit, known: Any) -> Diagnosis:
     q = len(coordinates_of(mixture.measure.domain).own)
     if reason := obstacle(int(np.count_nonzero(fit.measure.weights)), q, 1):
         raise ValueError(reason)
-    model = _constrained(model_of(mixture, design), source)
+    model = _constrained(model_of(mixture, design), source).in_groups(sizes)
     k = fit.measure.k if source is None else int(np.sum(source.constraints.in_use))
     n = float(fit.n) * (1 - float(0 if fit.background_weight is None else fit.background_weight))
 
@@ -93,11 +98,13 @@ def _of_finite(fit: Fit, known: Any) -> Diagnosis:
     if simplest.k < k:
         return _overfitted(simplest, k, n)
     if (neighbour := singular_neighbour(model, n)) is not None:
-        opening = f"The fit is singular as far as {n:g} rows can tell: within sampling error,"
-        return _singular(neighbour, _weakest_relation(neighbour), opening)
+        opening = (
+            f"The fit is singular as far as {n:,.0f} observations can tell: within sampling error,"
+        )
+        return _singular(neighbour, decide(Derivatives.of(neighbour, 1)), opening)
     sentences = (
-        f"The fit is regular: {n:g} rows support {_atoms(k)}, and no singular measure is near.",
-        "Expect W_1, and the error of every weight and parameter, to fall as n^(-1/2).",
+        f"The fit is regular: {n:,.0f} observations support {_atoms(k)}.",
+        "No singular measure is near, so expect W_1 to fall as n^(-1/2).",
         "Standard errors and the bootstrap apply.",
     )
     return Diagnosis("regular", k, 1, -0.5, sentences)
@@ -105,12 +112,14 @@ def _of_finite(fit: Fit, known: Any) -> Diagnosis:
 
 def _overfitted(model: Model, k: int, n: float) -> Diagnosis:
     spare, kernel, fields = k - model.k, model.components.kernel, model.coordinates.fields
-    opening = f"The fit is overfitted: {n:g} rows cannot tell its {k} atoms from {model.k}."
+    opening = (
+        f"The fit is overfitted: {n:,.0f} observations cannot tell its {k} atoms from {model.k}."
+    )
     advice = (
         f"Refit with k={model.k}, or use select_order, to regain n^(-1/2) in W_1. "
         "Until then, do not trust standard errors."
     )
-    free = not (model.coordinates.shared.any() or model.held.any())
+    free = not (model.coordinates.shared.any() or model.held.any()) and model.products is None
     if isinstance(kernel, GaussianKernel) and len(set(fields)) == 2 and free:
         # Theorem 3.17, which spares a search that is long in many dimensions.
         order = r_bar(min(spare, MAX_SPARE))
@@ -122,7 +131,7 @@ def _overfitted(model: Model, k: int, n: float) -> Diagnosis:
         rate = "Expect W_2 to fall as n^(-1/4) at best."
         return Diagnosis("overfitted", model.k, 2, math.nan, (opening, rate, advice))
     else:
-        found = singularity_of(model, model.k + min(spare, 2))
+        found = singularity_of(_off_the_edge(model), model.k + min(spare, 2))
         beyond = spare > 2 and found.measured is not None
     if found.level == math.inf:
         rate = f"With {k} atoms G is not identified, so more rows will not bring the error down."
@@ -143,27 +152,16 @@ def _singular(model: Model, verdict: Independence, opening: str) -> Diagnosis:
         "Expect an error that falls more slowly than n^(-1/2), if at all.",
     )
     if model.k * (1 + len(model.coordinates.own)) <= MAX_PARAMETERS:
-        found = singularity_of(model, model.k)
+        found = singularity_of(_off_the_edge(model), model.k)
         r, slope, rate = (
             found.r,
             found.slope,
             f"A numerical search finds that {rate_in_words(found)}.",
         )
     repeats = first_order_length(model)
-    cure = (
-        f"observe each unit {repeats} times and fit a Product" if repeats else "change the kernel"
-    )
+    cure = f"fit a Product to {repeats} rows of each unit" if repeats else "change the kernel"
     advice = f"Do not trust standard errors. Fix or share a parameter, or {cure}."
     return Diagnosis("singular", model.k, r, slope, (f"{opening} {cause}.", rate, advice))
-
-
-def _weakest_relation(model: Model) -> Independence:
-    """At a measure that was brought close to singular, and not exactly there."""
-    derivatives = Derivatives.of(model, 1)
-    matrix, lengths = derivatives.at(model.atoms)
-    null = right_vectors(matrix)[-1:]
-    relations = derivatives.relations(np.arange(len(lengths)), null, lengths, 1e-3)
-    return Independence(False, 1, float(np.linalg.norm(matrix @ null.T)), tuple(relations))
 
 
 def _of_npmle(fit: Fit) -> Diagnosis:
@@ -182,33 +180,48 @@ def _of_npmle(fit: Fit) -> Diagnosis:
 
 
 def _design_of(source: Source, mixture: Mixture) -> Known:
-    """The known values of rows that are spread evenly by weight."""
-    weights = np.asarray(source.rows.weights, float).cumsum()
-    rows = np.searchsorted(weights, (np.arange(_DESIGN_ROWS) + 0.5) / _DESIGN_ROWS * weights[-1])
-    known = source.rows.known
-    return {
-        name: np.asarray(known[name])[rows] for name in mixture.kernel.known_names if name in known
-    }
+    rows = source.rows.flat()
+    names, typical = set(mixture.kernel.known_names) & set(rows.known), _typical(rows)
+    return {name: np.asarray(rows.known[name])[typical] for name in names}
+
+
+def _sizes_of(source: Source | None) -> np.ndarray | None:
+    if source is None or source.rows.grouping is None:
+        return None
+    return np.ceil(np.asarray(source.rows.grouping.sizes))[_typical(source.rows)].clip(1)
+
+
+def _typical(rows: Rows) -> np.ndarray:
+    """Rows that are spread evenly by weight."""
+    weights = np.asarray(rows.weights, float).cumsum()
+    return np.searchsorted(weights, (np.arange(_DESIGN_ROWS) + 0.5) / _DESIGN_ROWS * weights[-1])
 
 
 def _constrained(model: Model, source: Source | None) -> Model:
-    """With what the user shared, and with fixed parameters and those on an edge held."""
-    coordinates, atoms = model.coordinates, model.atoms
-    ends = [
-        np.broadcast_to(np.transpose(np.broadcast_arrays(*p.ends)), (p.size, 2))
-        for p in coordinates.domain.parts
-    ]
-    lower, upper = np.vstack(ends).T
-    held = (atoms <= lower) | (atoms >= upper)
-    if source is not None:
-        coordinates = coordinates_of(source.constraints.domain)
-        if source.constraints.limits is not None:
-            lower, upper = (
-                coordinates.read(side)[model.slots] for side in source.constraints.limits
-            )
-            held |= lower == upper
+    """With what the user shared or fixed."""
+    if source is None:
+        return model
+    coordinates, held = coordinates_of(source.constraints.domain), model.held
+    if (limits := source.constraints.limits) is not None:
+        lower, upper = (coordinates.read(side)[model.slots] for side in limits)
+        held = (lower == upper)[:, coordinates.own]
     components = model.components._replace(coordinates=coordinates)
-    return dataclasses.replace(model, components=components, held=held[:, coordinates.own])
+    return dataclasses.replace(model, components=components, held=held)
+
+
+def _off_the_edge(model: Model) -> Model:
+    """With atoms moved a hair inside, since the searches need room on every side."""
+    coordinates = model.coordinates
+    parts = zip(coordinates.domain.parts, coordinates.arrays(model.atoms), strict=True)
+    arrays = []
+    for part, values in parts:
+        if part.simplices:
+            used = np.asarray(part.used)  # pyright: ignore[reportAttributeAccessIssue]
+            values = (1 - _HAIR) * values + _HAIR * used / used.sum(-1, keepdims=True)
+        elif part.is_share:
+            values = np.clip(values, part.ends[0] + _HAIR, part.ends[1] - _HAIR)
+        arrays.append(values)
+    return dataclasses.replace(model, atoms=coordinates.read(coordinates.domain.join(arrays)))
 
 
 def _atoms(count: int) -> str:

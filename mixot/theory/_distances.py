@@ -63,7 +63,7 @@ def read_distance(distance: Any, model: Model, k: int) -> Distance:
         emphasis = 1 / np.sqrt(model.weights @ model.masses(model.atoms) + 1e-14)
         return Distance(lambda atoms: _masses(model, atoms) / 2, 1, emphasis)
     if distance == "kolmogorov_smirnov":
-        if model.components.row_shape:
+        if model.components.row_shape or model.products is not None:
             raise ValueError('distance="kolmogorov_smirnov" needs a kernel of one column.')
         order = np.argsort(model.sites.x)
         return Distance(lambda atoms: _masses(model, atoms)[..., order].cumsum(-1), np.inf)

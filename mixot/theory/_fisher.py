@@ -55,22 +55,23 @@ class FisherInformation:
 
 
 def fisher_information(
-    kernel: Kernel, G: MixingMeasure, *, known: Any = None, samples: int = 16_384
+    kernel: Kernel, G: MixingMeasure, *, known: Any = None, sizes: Any = None, samples: int = 16_384
 ) -> FisherInformation:
     """The information at G, with every slot counted: empty or repeated atoms make it singular.
 
     Args:
         known: Known values as `fit` takes them. The information is the mean over their rows.
-        samples: The draws, where several columns or many rows of `known` call for Monte Carlo.
+        sizes: For a `Product`, the rows in a group. The information is then that of a group.
+        samples: The draws, where columns, groups or many rows of `known` call for Monte Carlo.
     """
     samples = as_count(samples, "samples")
-    model = read_model(kernel, G, known, empty=True)
+    model = read_model(kernel, G, known, sizes, empty=True)
     k, coordinates = model.k, model.coordinates
     if reason := obstacle(k, len(coordinates.own), 1):
         raise ValueError(reason)
     verdict = decide(Derivatives.of(model.distinct(), 1))
-    if model.sites.sampled:
-        model = read_model(kernel, G, known, least=samples, empty=True)
+    if model.sampled:
+        model = read_model(kernel, G, known, sizes, samples, empty=True)
 
     logs, ratios = model.expand(model.atoms, 1)
     live = model.weights > 0
@@ -99,6 +100,4 @@ def fisher_information(
         for move in moves
     ]
     matrix = root.T @ root
-    return FisherInformation(
-        matrix, names, values**2, vectors / lengths, degenerate, model.sites.sampled
-    )
+    return FisherInformation(matrix, names, values**2, vectors / lengths, degenerate, model.sampled)

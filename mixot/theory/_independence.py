@@ -6,6 +6,7 @@ vanishes when the atoms move a little, or the singular values fall off a cliff.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,8 +18,9 @@ from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
 from mixot.theory._coordinates import Atoms, coordinates_of
 from mixot.theory._derivatives import Derivatives, Matrix
-from mixot.theory._model import Model, model_of, read_design, read_mixture
+from mixot.theory._model import Model, model_of, read_design, read_mixture, read_sizes
 from mixot.theory._relation import Relation
+from mixot.theory._sites import DRAWS
 from mixot.transport._arguments import as_count
 
 # The singular values that rounding in float64 can account for.
@@ -60,7 +62,7 @@ class Independence:
 
 
 def independence(
-    kernel: Kernel, G: MixingMeasure, order: int = 1, *, known: Any = None
+    kernel: Kernel, G: MixingMeasure, order: int = 1, *, known: Any = None, sizes: Any = None
 ) -> Independence:
     """Whether f and its derivatives in θ, up to `order`, are linearly independent at G's atoms.
 
@@ -71,14 +73,19 @@ def independence(
         G: One concrete measure. Empty atoms are left out, and those that coincide are one.
         order: From 0, which is plain identifiability, to 6.
         known: Known values as `fit` takes them: one for all rows, or those of a design.
+        sizes: For a `Product`, the rows in a group: one number, or one for each group.
     """
-    order, mixture = as_count(order, "order", least=0), read_mixture(kernel, G)
+    order, (kernel, sizes) = as_count(order, "order", least=0), read_sizes(kernel, sizes)
+    if sizes is not None and order > 2:
+        raise ValueError(f"order is {order}, and the limit for a Product is 2.")
+    mixture = read_mixture(kernel, G)
     q = len(coordinates_of(mixture.measure.domain).own)
     k = int(np.count_nonzero(G.weights))
     if reason := obstacle(k, q, order):
         raise ValueError(reason)
-    model = model_of(mixture, read_design(mixture, known), 4 * k * math.comb(q + order, q))
-    return decide(Derivatives.of(model, order))
+    least = 4 * k * math.comb(q + order, q)
+    model = model_of(mixture, read_design(mixture, known), least)
+    return decide(Derivatives.of(model.in_groups(sizes, max(least, DRAWS)), order))
 
 
 def obstacle(k: int, q: int, order: int) -> str | None:
@@ -101,6 +108,8 @@ def decide(derivatives: Derivatives) -> Independence:
     steps = 3 * [np.minimum(rounding, slight)] + [slight]
     *rounded, moved = (derivatives.at(_jittered(model, step, rng))[0] for step in steps)
 
+    outcomes = functools.cache(lambda: _distinct_rows(matrix, rng))
+
     def vanishing(columns: np.ndarray) -> tuple[np.ndarray, int, bool]:
         """The singular values, how many may be zero, and whether by the atoms' rounding."""
         values = _spectrum(matrix[:, columns])
@@ -116,7 +125,7 @@ def decide(derivatives: Derivatives) -> Independence:
         special = _spectrum(moved[:, columns]) > np.maximum(10 * values, NOISE)
         # Crowding can cube a step between singular values, as two close atoms do.
         cliff = kept[-1] * np.min(kept[1:] / kept[:-1], initial=1) ** 3 > 100 * NOISE
-        too_few = len(matrix) < len(columns)
+        too_few = outcomes() < len(columns)
         if not (alone or by_rounding or special[-nullity:].any() or cliff or too_few):
             return []
         null = right_vectors(matrix[:, columns])[-nullity:]
@@ -141,6 +150,13 @@ def right_vectors(matrix: Matrix) -> np.ndarray:
 def _spectrum(matrix: Matrix) -> np.ndarray:
     values = np.linalg.svd(matrix, compute_uv=False)
     return np.pad(values, (0, matrix.shape[1] - len(values)))
+
+
+def _distinct_rows(matrix: Matrix, rng: np.random.Generator) -> int:
+    """Up to a factor. Outcomes with the same sufficient statistics count once."""
+    first, second = rng.normal(size=(2, matrix.shape[1])) @ matrix[matrix.any(1)].T
+    angles: Any = np.sort(np.arctan(first / second))
+    return 1 + int(np.sum(angles[1:] > angles[:-1] + 1e-10))
 
 
 def _candidates(derivatives: Derivatives) -> Iterator[tuple[int, list[np.ndarray]]]:

@@ -64,6 +64,7 @@ def inverse_bound(
     uniform: bool = False,
     min_weight: float | None = None,
     known: Any = None,
+    sizes: Any = None,
     starts: int = 8,
 ) -> InverseBound:
     """Minimise distance(H, G) / W_r^r(H, G) over the measures H of k atoms, as they near G.
@@ -77,10 +78,10 @@ def inverse_bound(
             distance sup |H φ - G φ|.
         uniform: Let both measures move, as in the local bound behind minimax rates.
         min_weight: The least weight in H. By default a tenth of the most that G allows.
-        known: Known values as `fit` takes them.
+        known, sizes: As for `independence`.
         starts: The random starts of the search.
     """
-    model = read_model(kernel, G, known)
+    model = read_model(kernel, G, known, sizes)
     k = read_k(k, model)
     usual = 2 * (k - model.k) + 1 if uniform else 1 + (k > model.k)
     r = as_order(usual if r is None else r, finite=True)
@@ -98,9 +99,9 @@ def inverse_bound(
     if search.distance.norm != 2:
         rivals = [_in_own_norm(search, one, size, radii[last]) for one in rivals[:3]]
     worst = min(rivals, key=lambda one: _ratio(search, one, size))
-    measures = (model.coordinates.measure(*point[:2]) for point in search.points(worst))
+    perturbed, reference = (model.coordinates.measure(*point[:2]) for point in search.points(worst))
     ratio = _ratio(search, worst, size)
-    return InverseBound(r, exponent_of(rungs), ratio, *measures, radii, distances)
+    return InverseBound(r, exponent_of(rungs), ratio, perturbed, reference, radii, distances)
 
 
 def _ratio(search: Search, found: Found, size: Size) -> float:

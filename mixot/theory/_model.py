@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mixot._arrays import is_concrete
-from mixot.kernels import Kernel
+from mixot._arrays import as_numbers, is_concrete
+from mixot.kernels import Kernel, Product
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
 from mixot.theory._components import Components, Known, Logs, Ratios
@@ -22,7 +22,8 @@ from mixot.theory._coordinates import (
     read_measure,
     support_of,
 )
-from mixot.theory._sites import Sites, choose_sites
+from mixot.theory._products import Products
+from mixot.theory._sites import DRAWS, Sites, choose_sites
 
 MAX_ATOMS = 128
 
@@ -35,6 +36,7 @@ class Model:
         slots: Where each atom stood in the user's measure.
         held: The directions in which each atom is not free to move.
         rounding: The relative error of the atoms as they were given.
+        products: For a mixture of products, the groups of sites, which then take their place.
     """
 
     components: Components
@@ -44,10 +46,15 @@ class Model:
     slots: Int[np.ndarray, " k"]
     held: Bool[np.ndarray, "k q"]
     rounding: float
+    products: Products | None = None
 
     @property
     def coordinates(self) -> Coordinates:
         return self.components.coordinates
+
+    @property
+    def sampled(self) -> bool:
+        return self.sites.sampled or self.products is not None
 
     @property
     def k(self) -> int:
@@ -58,7 +65,10 @@ class Model:
         x, known, log_weights, _ = self.sites
         logs, ratios = self.components.expand(atoms, x, known, order)
         logs = logs + log_weights
-        return logs, np.where((logs < -700)[:, None], 0, ratios)
+        ratios = np.where((logs < -700)[:, None], 0, ratios)
+        if self.products is None:
+            return logs, ratios
+        return self.products.of(logs, ratios, len(self.coordinates.own), order)
 
     def masses(self, atoms: Atoms) -> Float[np.ndarray, "k n"]:
         return np.exp(self.expand(atoms, 0)[0])
@@ -82,14 +92,37 @@ class Model:
         changes = {"slots": self.slots[among], "held": self.held[among]}
         return dataclasses.replace(self, weights=weights, atoms=atoms, **changes)
 
+    def in_groups(self, sizes: Any, count: int = DRAWS) -> "Model":
+        """The mixture of products, for groups of these sizes. None stands for single rows."""
+        single = dataclasses.replace(self, products=None)
+        if sizes is None:
+            return single
+        products = Products.draw(single.masses(self.atoms), np.ravel(sizes), count)
+        return dataclasses.replace(self, products=products)
+
     def distinct(self) -> "Model":
         """Without empty atoms, and with those that coincide as one."""
         slots, weights = support_of(self.coordinates, self.weights, self.atoms)
         return self.at(weights, self.atoms[slots], slots)
 
 
+def read_sizes(kernel: Kernel, sizes: Any) -> tuple[Kernel, np.ndarray | None]:
+    """The kernel of single rows, and the sizes of a `Product`'s groups."""
+    if isinstance(kernel, Product) and sizes is not None:
+        sizes = as_numbers(sizes, "sizes").ravel()
+        if not (sizes.size and np.all((sizes >= 1) & (sizes < 2**31) & (sizes % 1 == 0))):
+            raise ValueError("sizes must be a positive whole number, or one for each group.")
+        return kernel.kernel, sizes.astype(int)
+    if sizes is not None:
+        raise ValueError("sizes= is for kernels.Product.")
+    return kernel, None
+
+
 def read_mixture(kernel: Kernel, G: MixingMeasure) -> Mixture:
     check_single(G=G)
+    if getattr(kernel, "takes_groups", False):
+        remedy = "Give a Product's sizes= where that is taken, or else the kernel of single rows"
+        raise ValueError(f"{kernel.name} is a kernel of groups. {remedy}.")
     mixture = Mixture(kernel, G)
     if not is_concrete(kernel):
         raise TypeError("kernel is traced, and this runs on the host. Call it outside jit.")
@@ -121,9 +154,18 @@ def model_of(mixture: Mixture, design: Known, least: int = 0, empty: bool = Fals
     return Model(components, sites, weights, atoms[slots], slots, held, rounding)
 
 
-def read_model(kernel: Kernel, G: MixingMeasure, known: Any, **options: Any) -> Model:
+def read_model(
+    kernel: Kernel,
+    G: MixingMeasure,
+    known: Any,
+    sizes: Any = None,
+    least: int = 0,
+    empty: bool = False,
+) -> Model:
+    kernel, sizes = read_sizes(kernel, sizes)
     mixture = read_mixture(kernel, G)
-    return model_of(mixture, read_design(mixture, known), **options)
+    model = model_of(mixture, read_design(mixture, known), least, empty)
+    return model.in_groups(sizes, max(least, DRAWS))
 
 
 def read_pair(

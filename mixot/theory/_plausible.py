@@ -13,7 +13,7 @@ import numpy as np
 from mixot.theory._derivatives import Derivatives
 from mixot.theory._descent import Linear, Vector, descend
 from mixot.theory._distances import hellinger
-from mixot.theory._independence import right_vectors
+from mixot.theory._independence import NOISE, decide, right_vectors
 from mixot.theory._model import Model
 from mixot.theory._neighbourhood import Neighbourhood, Point
 
@@ -23,7 +23,7 @@ Extra = Callable[[Point], tuple[np.ndarray, np.ndarray]]
 _WITHIN_ERROR = 11.3
 # With a larger margin, or more parameters in an atom, no singular neighbour is sought.
 _WIDE_MARGIN, _MOST_DIRECTIONS = 0.2, 12
-_SINGULAR = 1e-9
+_NARROW_MARGIN = 1e-6
 
 
 def fewest_atoms(model: Model, n: float) -> Model:
@@ -41,13 +41,14 @@ def fewest_atoms(model: Model, n: float) -> Model:
 
 def singular_neighbour(model: Model, n: float) -> Model | None:
     """A measure of the same order, within sampling error, where first-order independence fails."""
-    derivatives, directions = Derivatives.of(model, 1), model.coordinates.directions
+    directions = model.coordinates.directions
 
-    def margin(atoms: np.ndarray) -> float:
-        return np.linalg.svd(derivatives.at(atoms)[0], compute_uv=False)[-1]
+    def margin(at: Model) -> float:
+        return np.linalg.svd(Derivatives.of(at, 1).at(at.atoms)[0], compute_uv=False)[-1]
 
     def defect(point: Point) -> tuple[np.ndarray, np.ndarray]:
         """The weakest combination of the derivatives, and its slopes outside the others' span."""
+        derivatives = Derivatives.of(model.at(point.weights, point.atoms), 1)
         matrix = derivatives.at(point.atoms)[0]
         *others, weakest = right_vectors(matrix)
         span = np.linalg.qr(matrix @ np.transpose(others))[0]
@@ -62,18 +63,22 @@ def singular_neighbour(model: Model, n: float) -> Model | None:
         slopes = point.chain(np.zeros((model.k, len(matrix))), slopes - slopes @ span @ span.T)
         return firmness * matrix @ weakest, firmness * slopes
 
-    least, nearest = margin(model.atoms), model
-    if least > _WIDE_MARGIN or len(directions) > _MOST_DIRECTIONS:
+    least, nearest = margin(model), model
+    if not NOISE < least < _WIDE_MARGIN or len(directions) > _MOST_DIRECTIONS:
         return None
+    # A growing penalty finds the nearest such measure, and plain steps then make it exact.
     firmness = 3 / least
-    for _ in range(12):
+    while margin(nearest) > min(_NARROW_MARGIN, least / 30):
         nearest, statistic = _closest(model, nearest, n, defect)
-        if statistic > _WITHIN_ERROR or nearest.separation < model.separation / 10:
+        firmness *= 10
+        if statistic > _WITHIN_ERROR or firmness > 1e12:
             return None
-        if margin(nearest.atoms) < _SINGULAR:
-            return dataclasses.replace(nearest, rounding=max(model.rounding, 1e-5))
-        firmness *= 30
-    return None
+    firmness = 1
+    for _ in range(3):
+        nearest, _ = _closest(model, nearest, 0, defect)
+    nearest = dataclasses.replace(nearest, rounding=max(model.rounding, 1e-5))
+    collapsed = nearest.separation < model.separation / 10
+    return None if collapsed or decide(Derivatives.of(nearest, 1)).holds else nearest
 
 
 def _reductions(model: Model) -> list[Model]:
@@ -102,9 +107,9 @@ def _closest(
 ) -> tuple[Model, float]:
     """The measure near `start` with the least 8 n h² from `target`, and that statistic."""
     distance, scale = hellinger(target), math.sqrt(8 * n)
-    wanted, near = (
-        distance.image(Point.fixed(target))[0],
-        Neighbourhood(start, np.arange(start.k), 0, 8),
+    wanted, held = distance.image(Point.fixed(target))[0], start.coordinates.on_edge(start.atoms)
+    near = Neighbourhood(
+        dataclasses.replace(start, held=start.held | held), np.arange(start.k), 0, 8
     )
 
     def linearise(vector: Vector) -> Linear | None:
@@ -114,8 +119,11 @@ def _closest(
         if not np.isfinite(slopes).all():
             return None
         parts = [(scale * (image - wanted), scale * slopes)] + ([extra(point)] if extra else [])
-        return Linear(*(np.concatenate(side, -1) for side in zip(*parts, strict=True)))
+        residuals, jacobian = (np.concatenate(side, -1) for side in zip(*parts, strict=True))
+        return Linear(residuals, jacobian)
 
-    point = near.at(descend(linearise, np.zeros(near.size), 0.5, 60, 1e-3)) or Point.fixed(start)
+    # With no rows to hold it, only short steps keep the measure near its start.
+    vector = descend(linearise, np.zeros(near.size), 0.5 if n else 0.02, 60, 1e-3)
+    point = near.at(vector) or Point.fixed(start)
     statistic = 8 * n * distance.between(point, Point.fixed(target)) ** 2
     return start.at(point.weights, point.atoms), statistic

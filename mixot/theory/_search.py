@@ -108,8 +108,8 @@ class Search:
                 residuals * emphasis, jacobian * emphasis, miss, firm * slopes / power, firm
             )
 
-        small = self._small(near)
-        vector = descend(linearise, start, np.where(small, abs(start[small]).max(), 1))
+        small, steps = self._small(near), 160 if self.uniform else 80
+        vector = descend(linearise, start, np.where(small, abs(start[small]).max(), 1), steps)
         if (here := linearise(vector)) is None:
             return Found(near, vector, radius, np.inf)
         return Found(near, vector, radius * math.exp(here.miss / _FIRMNESS), here.length)

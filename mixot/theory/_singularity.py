@@ -58,10 +58,11 @@ def singularity(
     *,
     min_weight: float | None = None,
     known: Any = None,
+    sizes: Any = None,
     starts: int = 8,
 ) -> Singularity:
     """The level and index of G among the measures of k atoms, with `inverse_bound`'s arguments."""
-    model = read_model(kernel, G, known)
+    model = read_model(kernel, G, known, sizes)
     return singularity_of(model, read_k(k, model), min_weight, starts)
 
 

@@ -52,7 +52,8 @@ def choose_sites(components: Components, atoms: Atoms, design: Known, least: int
             (x, repeated(row, len(x)), log_weights + math.log(share))
             for (x, log_weights), (row, share) in zip(found, rows, strict=True)  # pyright: ignore
         ]
-        sites = Sites(*jax.tree.map(lambda *parts: np.concatenate(parts), *pieces), False)
+        x, known, log_weights = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+        sites = Sites(x, known, log_weights, False)
     masses = np.exp(components.logs(atoms, sites.x, sites.known) + sites.log_weights).sum(1)
     if not (np.isfinite(masses) & (masses > 0)).all():
         raise ValueError(f"The density of {components.kernel.name} has no finite mass at an atom.")
