@@ -1,0 +1,16 @@
+"""200 groups of N draws from one atom: the atoms converge as N^(-1/2), and the weights not at all."""
+
+from common import Reproduction
+from products import errors
+
+
+def experiment(key, size):
+    return errors(key, 200, size)
+
+
+REPRODUCTION = Reproduction(
+    "repeats", experiment, [4, 32, 256], (30, 300), {"atoms": -1 / 2, "weights": 0}, variable="N"
+)
+
+if __name__ == "__main__":
+    REPRODUCTION.main()
