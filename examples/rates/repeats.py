@@ -1,4 +1,4 @@
-"""200 groups of N draws from one atom: the atoms converge as N^(-1/2), and the weights not at all."""
+"""200 groups of N draws from one atom: atoms converge as N^(-1/2), and weights not at all."""
 
 from common import Reproduction
 from products import errors
