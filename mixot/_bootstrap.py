@@ -11,13 +11,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mixot._arrays import cast, frozen, is_concrete, replaced
 from mixot._fit import fit_request, read_limits
-from mixot._intake import compact, padded
+from mixot._intake import compact, one_by_one, padded
 from mixot._programs import bounded_jit
 from mixot._replicate import replicate
 from mixot._report import report
 from mixot._resamples import Refits
 from mixot._setup import Request, prepare
 from mixot.data import LOWER, OBSERVED, Rows
+from mixot.groups import read_labels
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
 from mixot.result import Fit
@@ -124,21 +125,10 @@ def _scaled(rows: Rows, weights: Array) -> Rows:
 
 
 def _read_groups(groups: Any, n: int) -> Any:
-    labels = np.asarray(groups) if is_concrete(groups) else groups
-    if labels.shape != (n,):
-        raise ValueError(f"groups has shape {labels.shape}, but the fit has {n} rows.")
-    if not is_concrete(labels):
-        if not jnp.issubdtype(labels.dtype, jnp.integer):
-            raise TypeError(f"Traced groups must be integers, not {labels.dtype}.")
-        return labels
-    numbers: dict[Any, int] = {}
-    for row, label in enumerate(labels.tolist()):
-        if label is None or (str(label) in ("nan", "NaT", "<NA>") and not isinstance(label, str)):
-            raise ValueError(f"groups has no label in row {row}.")
-        numbers.setdefault(label, len(numbers))
-    if len(numbers) < 2:
+    labels, names = read_labels(groups, n, "groups")
+    if names is not None and len(names) < 2:
         raise ValueError("groups must have at least two different labels.")
-    return np.array([numbers[label] for label in labels.tolist()])
+    return labels
 
 
 def _redrawn(fit: Fit) -> Resampler:
@@ -149,7 +139,9 @@ def _redrawn(fit: Fit) -> Resampler:
         raise NotImplementedError(
             'The law of the censoring is unknown, so Intervals need kind="weighted".'
         )
-    if source.weighting == "frequency":
+    if rows.grouping is not None and is_concrete(rows):
+        rows = one_by_one(rows)
+    elif source.weighting == "frequency":
         if not is_concrete(rows) or (rows.weights != np.round(rows.weights)).any():
             raise NotImplementedError(
                 "A parametric bootstrap needs frequencies that are whole numbers, and not traced."

@@ -136,9 +136,7 @@ def read_rows(
     if is_concrete(counted, missing) and counted.all() and not missing.any():
         return rows, valid
     # A row without weight keeps its value where it can, for the derivative in that weight.
-    xp = xp if is_concrete(usable) else jnp
-    index = xp.where(usable | (weights > 0), xp.arange(len(x)), xp.argmax(weights))
-    return jax.tree.map(xp.asarray, rows).take(index, rows.weights), valid
+    return rows.keeping(usable | (weights > 0)), valid
 
 
 def _read_groups(

@@ -38,12 +38,12 @@ class Refits(eqx.Module):
 
     @property
     def standard_errors(self) -> Estimates:
-        return self._entries.estimates(_spread(self, 0.5)[0])
+        return _as_estimates(self, 0.5)[0]
 
     def intervals(self, level: ArrayLike = 0.95) -> tuple[Estimates, Estimates]:
         """The ends of percentile intervals."""
-        _, lower, upper = _spread(self, read_level(level))
-        return self._entries.estimates(lower), self._entries.estimates(upper)
+        _, lower, upper = _as_estimates(self, read_level(level))
+        return lower, upper
 
     def radius(self, level: ArrayLike = 0.95, r: float = 1, *, cost: CostLike = None) -> Array:
         """The radius of a confidence ball for G about the fit, in W_r."""
@@ -89,6 +89,11 @@ class Refits(eqx.Module):
         if not eqx.is_array(self.converged) or not is_concrete(self.converged):
             return "Refits(...)"
         return f"Refits: {self.converged.sum()} of {self.converged.size} refits converged"
+
+
+@eqx.filter_jit
+def _as_estimates(refits: Refits, level: Any) -> list[Estimates]:
+    return [refits._entries.estimates(vector) for vector in _spread(refits, level)]
 
 
 @eqx.filter_jit

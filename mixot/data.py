@@ -1,5 +1,6 @@
 """Weighted rows, the one form in which estimators see data."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from mixot._arrays import as_numbers, is_concrete
 from mixot._grouping import Grouping, lay_out
@@ -130,6 +131,20 @@ class Rows(eqx.Module):
             return self.regrouped(*self.grouping.take(index), weights)
         return Rows(self.x[index], weights, {name: v[index] for name, v in self.known.items()})
 
+    def keeping(self, kept: Bool[Array, " n"]) -> "Rows":
+        """The rows, with a copy of the heaviest in the place of each that is not `kept`."""
+        xp: Any = np if is_concrete(self, kept) else jnp
+        heaviest = xp.argmax(self.weights)
+        if self.grouping is not None:
+            return self.take(xp.where(kept, xp.arange(self.size), heaviest), self.weights)
+
+        def filled(cells: Array) -> Array:
+            # Not a gather of all rows, which would bring every device's share to each.
+            mask = kept.reshape(-1, *(1,) * (cells.ndim - 1))
+            return xp.where(mask, cells, xp.asarray(cells)[heaviest[None]])
+
+        return Rows(filled(self.x), self.weights, jax.tree.map(filled, self.known))
+
     def _block(self, start: Array, length: int) -> "Rows":
         def cut(array: Array, axis: int = 0) -> Array:
             return jax.lax.dynamic_slice_in_dim(array, start, length, axis)
@@ -139,12 +154,15 @@ class Rows(eqx.Module):
         block = self.grouping.on_strips(lambda places: cut(places, 1), None, length)
         return self.regrouped(*block, cut(self.weights))
 
-    def sum_over_blocks(self, function: Callable[["Rows"], T], width: int) -> T:
+    def sum_over_blocks(
+        self, function: Callable[["Rows"], T], width: int, shared: bool = True
+    ) -> T:
         """Add `function(block)` over blocks, so that its work stays in the cache.
 
         Args:
             function: Returns weighted sums over the rows that it is given.
             width: About how many numbers it holds for each row.
+            shared: Whether, within `jax.set_mesh`, each device takes a share of the rows.
         """
         budget = 2**18 if jax.default_backend() == "cpu" else 2**26
         least, step, grouping = 256, 32, self.grouping
@@ -154,6 +172,9 @@ class Rows(eqx.Module):
         # No block could end between two groups of several strips.
         if count == 1 or (grouping is not None and grouping.owners is not None):
             return function(self)
+        if grouping is None and shared and (mesh := jax.sharding.get_abstract_mesh()).auto_axes:
+            sums = jax.vmap(lambda own: own.sum_over_blocks(function, width, shared=False))
+            return jax.tree.map(lambda a: a.sum(0), sums(self._by_device(mesh)))
         length = step * -(-self.size // (step * count))
         count = -(-self.size // length)
 
@@ -174,6 +195,18 @@ class Rows(eqx.Module):
 
         zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(on_block, 0))
         return jax.lax.scan(add, (zero, zero), jnp.arange(count))[0][0]
+
+    def _by_device(self, mesh: Any) -> "Rows":
+        """The rows behind a leading axis, of which each device holds one entry."""
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+        def dealt(cells: Array, mode: str = "edge") -> Array:
+            if spare := -self.size % devices:
+                cells = jnp.pad(cells, [(0, spare)] + [(0, 0)] * (cells.ndim - 1), mode)
+            cells = cells.reshape(devices, -1, *cells.shape[1:])
+            return jax.lax.with_sharding_constraint(cells, jax.P(mesh.auto_axes))
+
+        return Rows(dealt(self.x), dealt(self.weights, "constant"), jax.tree.map(dealt, self.known))
 
 
 def laid_out(

@@ -264,7 +264,8 @@ def mean_log_prob(kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Array:
         else:
             logs = _over_groups(_log_prob, kernel, measure, block.x, block.known)
         impossible = logs == -jnp.inf
-        return matmul(jnp.where(impossible, 0, logs), block.weights), block.weights @ impossible
+        lost = block.weights.sum(where=impossible)
+        return matmul(jnp.where(impossible, 0, logs), block.weights), lost
 
     mean, lost = rows.sum_over_blocks(on_block, rows.width(measure.k))
     return jnp.where(lost > 0, -jnp.inf, mean)

@@ -121,7 +121,7 @@ class Moments(Contrasts):
         d, y = rows.columns, kernel.feature(rows.x, rows.known).reshape(rows.size, -1)
         errors = _known_variances(rows)
         logs = jnp.log(jnp.where(errors > 0, errors, 1))
-        noise = jnp.exp(safe_divide(matmul(rows.weights, logs), rows.weights @ (errors > 0)))
+        noise = jnp.exp(safe_divide(matmul(rows.weights, logs), matmul(rows.weights, errors > 0)))
         weights = _discounted(rows, noise, order)
         weights /= weights.sum()
         (mean,), (covariance,) = weighted_moments(y.T, weights[None])

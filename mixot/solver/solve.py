@@ -29,6 +29,8 @@ from mixot.status import Status
 _WARM_UP_STEPS = 8
 _WARM_UP_GAIN = 1e-4
 _GUIDE_TOLERANCE = 1e-4
+# On one column, Newton's steps pay for up to this many.
+_NEWTON_PARAMETERS = 256
 
 
 class Plan(eqx.Module):
@@ -51,7 +53,8 @@ class Plan(eqx.Module):
     nearby: bool = eqx.field(static=True, default=False)
 
     def suits_em(self, problem: Problem) -> bool:
-        return problem.has_em and self.em_is_exact and problem.rows.x.ndim == 2
+        large = problem.rows.x.ndim == 2 or problem.space.layout.size > _NEWTON_PARAMETERS
+        return problem.has_em and self.em_is_exact and large
 
 
 class Solution(NamedTuple):
@@ -84,8 +87,7 @@ def solve(problem: Problem, plan: Plan) -> Solution:
 def _solve(problem: Problem, plan: Plan) -> Solution:
     rows, limits = problem.rows, plan.limits
     # A row without weight may lie anywhere. Move it where it can do no harm.
-    index = jnp.where(rows.weights > 0, jnp.arange(rows.size), jnp.argmax(rows.weights))
-    problem = problem.on(rows.take(index, rows.weights))
+    problem = problem.on(rows.keeping(rows.weights > 0))
 
     # A rough summary could lead the user's only start to another optimum, and an optimizer would
     # have far to go from its optimum. A fine one keeps their steps off the full data.

@@ -72,7 +72,9 @@ def find_flaws(problem: Problem, parameters: Parameters) -> Int[Array, " k"]:
     widths = (collapsible & layout.table(layout.marked("is_width"))) | unlimited
     if (layout.marked("is_width") & ~layout.marked("is_variance")).any():
         log_width = -diagonal(fits)
-        typical = safe_divide(matmul(log_width, weights * layout.is_atom), weights @ layout.is_atom)
+        typical = safe_divide(
+            matmul(log_width, weights * layout.is_atom), weights.sum(where=layout.is_atom)
+        )
         narrow |= widths.any(0) & (2 * (log_width - typical) < np.log(_NARROW))
         least = jnp.log(problem.ruler).sum() + np.log(eps(table)) * 0.6
         at_floor |= unlimited.any(0) & (log_width < least)

@@ -60,10 +60,9 @@ def _in_weights(fit: "Fit", entries: Entries) -> Callable[[Array], Vector]:
 
 
 def over_entries(function: Callable, arguments: Array, rows: Rows) -> Array:
-    """`function` of each argument, in batches that bound the memory."""
+    """`function` of each argument: all at once if that takes little memory, or one by one."""
     budget = 2**16 if jax.default_backend() == "cpu" else 2**24
-    batch = budget // rows.x.size
-    if batch >= len(arguments):
+    if len(arguments) * rows.x.size <= budget:
         return jax.vmap(function)(arguments)
     return jax.lax.map(function, arguments)
 

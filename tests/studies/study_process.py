@@ -70,6 +70,38 @@ def devices(directory):
     np.savez(directory / "found.npz", **found)
 
 
+def huge_fit(x, weights):
+    def located(x):
+        fit = mx.fit(x, mx.kernels.MultivariateNormal(), 2, key=jax.random.key(0), weights=weights)
+        return fit.measure.atoms["mean"][0, 1], (fit.measure.weights, fit.objective, fit.status)
+
+    (mean, rest), slopes = jax.value_and_grad(located, has_aux=True)(x)
+    return jnp.hstack([mean, *rest, 1e3 * slopes[-5:].ravel()])
+
+
+def huge_rows(n=29_997):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, 5)) + 2 * (rng.uniform(size=(n, 1)) < 0.3)
+    return x.astype(np.float32), rng.integers(0, 3, n).astype(np.float32)
+
+
+def plain_fit():
+    x = huge_rows(140_001)[0][:, 0]
+    fit = mx.fit(x, mx.kernels.NormalLocation(), 2, key=jax.random.key(0))
+    return np.hstack([fit.measure.weights, fit.measure.atoms, fit.objective])
+
+
+def shared_rows(directory):
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_num_cpu_devices", 3)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("rows",))):
+        data = jax.device_put(huge_rows(), jax.P("rows"))
+        compiled = jax.jit(huge_fit).lower(*data).compile()
+        found = {"traced": compiled(*data), "program": compiled.as_text(), "plain": plain_fit()}
+        found["study"] = values()
+    np.savez(directory / "found.npz", **found)
+
+
 def host(directory, port, number):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 1 + int(number))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import study_process
-from study_process import FITTED, SLOW, values
+from study_process import FITTED, SLOW, huge_fit, huge_rows, plain_fit, values
 
 import mixot as mx
 
@@ -84,3 +84,15 @@ def test_two_hosts(launch, tmp_path):
         assert "hosts disagree" in str(found["error"])
     assert not (tmp_path / "1").exists()
     assert sum(len(np.load(path)["arr_0"]) for path in (tmp_path / "0").iterdir()) == 404
+
+
+@pytest.mark.slow
+def test_three_devices_share_the_rows_of_one_fit(launch, tmp_path):
+    finish(launch("shared_rows"))
+    found, expected = np.load(tmp_path / "found.npz"), jax.jit(huge_fit)(*huge_rows())
+    np.testing.assert_allclose(found["traced"], expected, atol=1e-4)
+    np.testing.assert_allclose(found["plain"], plain_fit(), atol=1e-4)
+    np.testing.assert_allclose(found["study"], values(), atol=1e-6)
+    # No device ever holds all the rows.
+    program = str(found["program"])
+    assert "[9999,5]" in program and "29997,5]" not in program and "[5,29997]" not in program
