@@ -125,6 +125,17 @@ def frozen(tree: T) -> T:
     return jax.tree.map(lambda a: jax.lax.stop_gradient(a) if eqx.is_array(a) else a, tree)
 
 
+def without_derivatives(tree: T, message: str) -> T:
+    """`tree`, such that differentiating through it raises `message`."""
+
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(message)
+
+    barrier = jax.custom_jvp(lambda value: value)
+    barrier.defjvp(refuse)
+    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else barrier(leaf), tree)
+
+
 def with_derivatives_of(value: Array, smooth: Array) -> Array:
     """`value`, differentiated as if it were `smooth`."""
     return frozen(value) + (smooth - frozen(smooth))

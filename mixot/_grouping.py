@@ -6,18 +6,22 @@ and only the strips' sums are scattered. Groups of like sizes take one strip eac
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import frozen, is_concrete, replaced, safe_divide
 
 # What it costs to scatter a strip's sum, in rows.
 _SCATTER = 4
+# Groups within this factor in size are of one class.
+_RATIO = 4
+
+T = TypeVar("T")
 
 
 class Grouping(eqx.Module):
@@ -185,3 +189,31 @@ def _cheapest_width(sizes: np.ndarray) -> int:
 def padded_count(count: int) -> int:
     """One of a few numbers of groups or strips, so that nearby sizes share a compilation."""
     return count + -count % max((1 << count.bit_length()) // 16, 32)
+
+
+class SizeClass(NamedTuple):
+    """Groups of like sizes, padded to one, for work that needs each group whole."""
+
+    members: Int[Array, " c"]
+    cells: Int[Array, "width c"]
+    filled: Bool[Array, "width c"]
+
+
+def size_classes(labels: Any, count: int) -> list[SizeClass]:
+    """So that one long group does not set the cost of all."""
+    sizes, order = np.bincount(labels, minlength=count), np.argsort(labels, kind="stable")
+    levels = np.log(sizes.max() / np.maximum(sizes, min(_RATIO, sizes.max()))) // np.log(_RATIO)
+    classes = []
+    for level in np.unique(levels):
+        members: Any = np.flatnonzero(levels == level)
+        place = np.arange(max(sizes[members].max(), 1))[:, None]
+        filled = place < sizes[members]
+        cells: Any = order[np.where(filled, (sizes.cumsum() - sizes)[members] + place, 0)]
+        classes.append(SizeClass(members, cells, filled))
+    return classes
+
+
+def in_group_order(classes: list[SizeClass], results: list[T]) -> T:
+    """The results for the members of each class, as one for all groups."""
+    order = jnp.argsort(jnp.concatenate([own.members for own in classes]))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[order], *results)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mixot._arrays import as_numbers, is_concrete, replaced
+from mixot._arrays import as_numbers, is_concrete, replaced, without_derivatives
 from mixot._fit import fit
 from mixot._intake import (
     compact,
@@ -35,6 +35,10 @@ from mixot.uncertainty.source import Source
 
 # A simulated data set stops growing here: a statistic's null law has long since settled.
 _MOST_SIMULATED = 2**16
+_NO_DERIVATIVES = (
+    "select_order has no derivatives. Stop the gradient of its input, then differentiate "
+    "fit(x, kernel, max_k, init=measure, live=measure.weights > 0)."
+)
 _OWN_ARGUMENTS = {"x", "kernel", "k", "key", "method", "weights", "known", "live", "init"}
 
 
@@ -187,7 +191,7 @@ def _prepared(given: Task, criterion: Criterion) -> tuple[Task, Source]:
         length=padded_length(length) if criterion.simulates else 0,
         levels=levels if criterion.simulates else None,
     )
-    return task if is_concrete(task) else _without_derivatives(task), source
+    return task if is_concrete(task) else without_derivatives(task, _NO_DERIVATIVES), source
 
 
 def _room_for_draws(weights: Any, rows: Rows, valid: Any) -> tuple[int, Any]:
@@ -203,18 +207,6 @@ def _room_for_draws(weights: Any, rows: Rows, valid: Any) -> tuple[int, Any]:
 def _traceable(option: Any) -> Any:
     """Floats as arrays, so that new values need no compilation."""
     return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, float) else a, option)
-
-
-def _without_derivatives(task: Task) -> Task:
-    def refuse(*_: Any) -> Any:
-        raise NotImplementedError(
-            "select_order has no derivatives. Stop the gradient of its input, then differentiate "
-            "fit(x, kernel, max_k, init=measure, live=measure.weights > 0)."
-        )
-
-    barrier = jax.custom_jvp(lambda value: value)
-    barrier.defjvp(refuse)
-    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else barrier(leaf), task)
 
 
 @eqx.filter_jit

@@ -2,6 +2,15 @@
 
 from mixot.grouped._fit import fit
 from mixot.grouped._marginal import group_measures, log_density
+from mixot.grouped._multilevel import MultilevelMeans, multilevel_means
 from mixot.grouped._result import BaseEstimates, BaseFit
 
-__all__ = ["BaseEstimates", "BaseFit", "fit", "group_measures", "log_density"]
+__all__ = [
+    "BaseEstimates",
+    "BaseFit",
+    "MultilevelMeans",
+    "fit",
+    "group_measures",
+    "log_density",
+    "multilevel_means",
+]

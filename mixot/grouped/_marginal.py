@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mixot._arrays import as_numbers, cast, is_concrete
-from mixot._grouping import lay_out
+from mixot._grouping import SizeClass, in_group_order, lay_out, size_classes
 from mixot._programs import bounded_jit
 from mixot.data import Known
 from mixot.grouped._urn import Urn, log_marginals, most_rows, posterior, state_count
@@ -20,8 +20,6 @@ from mixot.status import positive_integer, require
 
 # The most rows times states in one group, and about how many a block of groups holds.
 MAX_WORK, _BLOCK = 2**27, 2**19
-# Groups within this factor in size are padded to one.
-_RATIO = 4
 
 
 def log_density(
@@ -76,20 +74,12 @@ def read_alpha(alpha: ArrayLike) -> tuple[Any, Any, Any]:
     return value, xp.where(value == np.inf, 1, finite / (1 + finite)), 1 / (1 + value)
 
 
-class _Class(NamedTuple):
-    """Groups of like sizes: their numbers, and the row in each place."""
-
-    members: Any
-    cells: Any
-    filled: Any
-
-
 class _Query(NamedTuple):
     mixture: Mixture
     x: Array
     known: Known
     counted: Any
-    classes: list[_Class]
+    classes: list[SizeClass]
     urn: tuple[Any, Any]
     valid: Any
 
@@ -102,7 +92,7 @@ def _read(x: Any, kernel: Kernel, G: MixingMeasure, alpha: Any, known: Any, long
     x, known, counted = mixture.read_groups(groups, known)
     alpha, *urn = read_alpha(alpha)
     if is_concrete(groups.labels):
-        classes, valid = _classes(np.asarray(groups.labels), groups.count), True
+        classes, valid = size_classes(np.asarray(groups.labels), groups.count), True
     elif longest is None:
         raise TypeError("Traced labels need longest=, the most rows in a group.")
     else:
@@ -110,7 +100,7 @@ def _read(x: Any, kernel: Kernel, G: MixingMeasure, alpha: Any, known: Any, long
         grouping, cells = lay_out(groups.labels, counted, groups.count, longest)
         first = jnp.arange(groups.count)
         cells, filled = (a[:, : groups.count] for a in (grouping.places(cells), grouping.repeats))
-        classes, valid = [_Class(first, cells, filled > 0)], jnp.all(groups.sizes <= longest)
+        classes, valid = [SizeClass(first, cells, filled > 0)], jnp.all(groups.sizes <= longest)
     width = max(len(own.cells) for own in classes)
     if G.k > 1 and width * state_count(width, G.k) > MAX_WORK:
         raise ValueError(
@@ -119,20 +109,6 @@ def _read(x: Any, kernel: Kernel, G: MixingMeasure, alpha: Any, known: Any, long
         )
     valid = valid & (alpha >= 0) & ((counted == 0) | (counted == 1)).all()
     return _Query(mixture, x, known, counted, classes, (urn[0], urn[1]), valid)
-
-
-def _classes(labels: np.ndarray, count: int) -> list[_Class]:
-    """So that one long group does not set the cost of all."""
-    sizes, order = np.bincount(labels, minlength=count), np.argsort(labels, kind="stable")
-    levels = np.log(sizes.max() / np.maximum(sizes, min(_RATIO, sizes.max()))) // np.log(_RATIO)
-    classes = []
-    for level in np.unique(levels):
-        members = np.flatnonzero(levels == level)
-        place = np.arange(max(sizes[members].max(), 1))[:, None]
-        filled = place < sizes[members]
-        cells = order[np.where(filled, (sizes.cumsum() - sizes)[members] + place, 0)]
-        classes.append(_Class(members, cells, filled))
-    return classes
 
 
 @bounded_jit
@@ -160,13 +136,12 @@ def _evaluate(query: _Query, wants_weights: bool) -> Array:
         weights = jnp.where(size == 0, 1, fresh) * G.weights[:, None] + copied * counts
         return jnp.where(lost, jnp.nan, weights / weights.sum(0)).T
 
-    def of_class(own: _Class) -> Array:
+    def of_class(own: SizeClass) -> Array:
         width, count = own.cells.shape
         blocks = min(-(-count * width * state_count(width, G.k) // _BLOCK), count)
         index = np.arange(blocks * -(-count // blocks)).reshape(blocks, -1) % count
         found = jax.lax.map(of_block, (own.cells.T[index], own.filled.T[index]))
         return jax.lax.collapse(found, 0, 2)[:count]
 
-    order = jnp.argsort(jnp.concatenate([own.members for own in query.classes]))
-    result = jnp.concatenate([of_class(own) for own in query.classes])[order]
+    result = in_group_order(query.classes, [of_class(own) for own in query.classes])
     return result * jnp.where(query.valid, 1, jnp.nan).astype(result.dtype)

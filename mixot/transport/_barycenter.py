@@ -163,13 +163,35 @@ class _Heading(NamedTuple):
         return select(matmul(slope, self.step) < 0, onward, turned)
 
 
-class _Search(NamedTuple):
+class Search(NamedTuple):
     position: Weights  # It sums to one, but may be negative.
     atoms: PyTree
     value: Scalar
     heading: _Heading
     quiet: Int[Array, ""]
     steps: Int[Array, ""]
+
+    @staticmethod
+    def start(weights: Weights, atoms: PyTree) -> "Search":
+        zero, none = jnp.zeros_like(weights), jnp.int32(0)
+        heading = _Heading(zero, zero, jnp.diag(zero + FIRST_STEP), none)
+        return Search(weights, atoms, zero[0], heading, none, none)
+
+    def trial(self) -> Weights:
+        """The weights at which to solve transport next."""
+        return _on_simplex(self.position + self.heading.step)
+
+    def after(self, value: Scalar, duals: Weights, atoms: PyTree, tolerance: float) -> "Search":
+        """The search, given the trial's mean cost and duals, and the centres of its plans."""
+        position = self.position + self.heading.step
+        duals -= matmul(self.trial(), duals)
+        steepest = jnp.where(position >= 0, abs(duals), 0).max()
+        # Outside the simplex, a penalty as steep as the cost leads back.
+        slope = jnp.where(position >= 0, duals, -steepest)
+        slope -= slope.mean()
+        change = abs(value - self.value) + abs(matmul(slope, self.heading.step))
+        quiet = jnp.where(change > tolerance * (value + steepest), 0, self.quiet + 1)
+        return Search(position, atoms, value, self.heading.after(slope), quiet, self.steps + 1)
 
 
 def _on_simplex(position: Weights) -> Weights:
@@ -181,33 +203,21 @@ def _unit(vector: Weights) -> Weights:
     return vector / positive_or_one(lengths(vector))
 
 
-def _descend(problem: _Problem, weights: Weights, atoms: PyTree, max_steps: int) -> _Search:
+def _descend(problem: _Problem, weights: Weights, atoms: PyTree, max_steps: int) -> Search:
     tolerance = eps(weights) ** 0.8
     # Seeds mix members, and centring moves a shared field as one, so it must start as one.
     atoms = problem.domain.map(lambda part, a: a.at[:].set(a[0]) if part.shared else a, atoms)
 
-    def advance(last: _Search) -> _Search:
-        position = last.position + last.heading.step
-        weights = _on_simplex(position)
-        solution = problem.transport(weights, last.atoms)
+    def advance(last: Search) -> Search:
+        solution = problem.transport(last.trial(), last.atoms)
         value = jnp.where(solution.converged.all(), matmul(problem.shares, solution.value), jnp.nan)
         duals = matmul(problem.shares, solution.duals[0])
-        duals -= matmul(weights, duals)
-        steepest = jnp.where(position >= 0, abs(duals), 0).max()
-        # Outside the simplex, a penalty as steep as the cost leads back.
-        slope = jnp.where(position >= 0, duals, -steepest)
-        slope -= slope.mean()
-        change = abs(value - last.value) + abs(matmul(slope, last.heading.step))
-        quiet = jnp.where(change > tolerance * (value + steepest), 0, last.quiet + 1)
-        atoms = problem.centred(last.atoms, solution)
-        return _Search(position, atoms, value, last.heading.after(slope), quiet, last.steps + 1)
+        return last.after(value, duals, problem.centred(last.atoms, solution), tolerance)
 
-    zero, none = jnp.zeros_like(weights), jnp.int32(0)
-    heading = _Heading(zero, zero, jnp.diag(zero + FIRST_STEP), none)
     return jax.lax.while_loop(
         lambda search: (search.quiet < PATIENCE) & (search.steps < max_steps),
         advance,
-        _Search(weights, atoms, zero[0], heading, none, none),
+        Search.start(weights, atoms),
     )
 
 
