@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot._arrays import matmul, total, weighted_quantile_rows
 
-_TRIALS, _MOST_STEPS = 3, 100
+_TRIALS, _MOST_STEPS = 3, 500
 
 
 def squared_distances(x: Float[Array, "a d"], y: Float[Array, "b d"]) -> Float[Array, "a b"]:

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mixot._arrays import is_concrete, replaced
+from mixot._arrays import is_concrete, replaced, weighted_quantile_rows
 from mixot.data import OBSERVED, Known, Rows
 from mixot.domains import Real, Simplex, UnitInterval
 from mixot.kernels._base import Scalar, Shape
@@ -17,6 +17,9 @@ from mixot.kernels._tables import TableKernel
 
 # A level is a column of the rows' table, so codes such as years or identifiers are refused.
 MAX_LEVELS = 100_000
+# One column with more levels than this is a vocabulary, whose table is never written out. Its
+# words stand at random points in this many dimensions.
+_VOCABULARY = 64
 
 
 class _Outcomes(TableKernel):
@@ -175,3 +178,48 @@ class Categorical(_Outcomes):
 
     def counts(self, x: Array, known: Known) -> Array:
         return self._indicators(x, known, self._most)
+
+    # A vocabulary
+
+    def _is_vocabulary(self, x: Array, known: Known, rank: int) -> bool:
+        return self._most > _VOCABULARY and x.ndim == rank and not known
+
+    def _word_logs(self, atoms: Array, x: Array) -> Array:
+        # A rare word's probability may be under the floor of a few outcomes.
+        logs = jnp.log(off_zero(atoms * self._most) / self._most)
+        return logs[..., x.astype(jnp.int32)]
+
+    def log_density(self, x: Array, atom: Array, known: Known) -> Scalar:
+        if not self._is_vocabulary(x, known, 0):
+            return super().log_density(x, atom, known)
+        return jnp.log(atom[x.astype(jnp.int32)]) + 0 * x
+
+    def smooth_log_density(self, x: Array, atom: Array, known: Known) -> Scalar:
+        if not self._is_vocabulary(x, known, 0):
+            return super().smooth_log_density(x, atom, known)
+        return self._word_logs(atom, x)
+
+    def log_densities(self, atoms: Array, x: Array, known: Known) -> Float[Array, "k n"]:
+        if not self._is_vocabulary(x, known, 1):
+            return super().log_densities(atoms, x, known)
+        return self._word_logs(atoms, x)
+
+    def em_statistics(self, atoms: Any, rows: Rows, weights: Float[Array, "k n"]) -> Array:
+        if not self._is_vocabulary(rows.x, rows.known, 1):
+            return super().em_statistics(atoms, rows, weights)
+        return jax.ops.segment_sum(weights.T, rows.x.astype(jnp.int32), self._most).T
+
+    def positions(self, rows: Rows, ruler: Array) -> Float[Array, "m n"]:
+        if not self._is_vocabulary(rows.x, rows.known, 1):
+            return super().positions(rows, ruler)
+        points = jax.random.rademacher(jax.random.key(0), (self._most, _VOCABULARY), rows.x.dtype)
+        # As in a χ² distance, or the commonest words would decide alone.
+        shares = self.em_statistics(None, rows, rows.weights[None])[0] + 1 / self._most
+        return (points * jax.lax.rsqrt(shares)[:, None])[rows.x.astype(jnp.int32)].T
+
+    def sample(self, key: PRNGKeyArray, atoms: Array, labels: Array, known: Known) -> Array:
+        if atoms.ndim > 2 or self._most <= _VOCABULARY:
+            return super().sample(key, atoms, labels, known)
+        levels = jax.random.uniform(key, labels.shape, atoms.dtype)
+        words = jax.vmap(weighted_quantile_rows, (0, None))(atoms, levels)
+        return words[labels, jnp.arange(len(labels))].astype(atoms.dtype)
