@@ -222,7 +222,8 @@ class Space(eqx.Module):
         size = parameters * jnp.where(self.layout.is_weight, 1, jnp.sqrt(metric))
         gradual = (self.layout.marked("is_scale") | self.layout.is_weight) & (size > 1e-3)
         # A positive parameter with no floor must never reach zero itself.
-        gradual |= self.layout.marked("is_scale") & (lower == 0) & (size > 0)
+        positive = self.layout.marked("is_scale") & ~self.layout.marked("is_share")
+        gradual |= positive & (lower == 0) & (size > 0)
         return jnp.where(gradual, jnp.maximum(lower, 0.1 * parameters), lower)
 
     def reach(
