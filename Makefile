@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow lint benchmark gpu
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,10 @@ lint: .venv/installed-lint
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python -m benchmarks
+
+# The tests and all benchmarks on an NVIDIA card, written to benchmark-results.md.
+gpu: .venv/installed-cuda .venv/installed-test .venv/installed-benchmark
+	$(BIN)/python -m benchmarks.refresh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,16 @@
+"""Each name is a module with `rows()` of comparisons or a `report()`, or both."""
+
+NAMES = (
+    "accelerator",
+    "batches",
+    "families",
+    "multivariate",
+    "npmle",
+    "order",
+    "transport",
+    "uncertainty",
+    "study",
+    "steps",
+    "first_call",
+    "criteria",
+)

@@ -1,33 +1,13 @@
 """Run the benchmarks and print them as Markdown: `python -m benchmarks [name ...]`."""
 
 import argparse
+import importlib
 
 import jax
 
-from benchmarks import (
-    batches,
-    criteria,
-    families,
-    first_call,
-    multivariate,
-    npmle,
-    order,
-    steps,
-    transport,
-    uncertainty,
-)
+from benchmarks import NAMES
 from benchmarks.timing import Row
 
-COMPARISONS = {
-    "batches": batches,
-    "families": families,
-    "multivariate": multivariate,
-    "npmle": npmle,
-    "order": order,
-    "transport": transport,
-    "uncertainty": uncertainty,
-}
-REPORTS = {"steps": steps, "first_call": first_call, "criteria": criteria, "npmle_memory": npmle}
 HEADINGS = ["Work", "Peer", "Time", "Peer's", "Ratio", "Target", "Compile", "Objective", "Peer's"]
 
 
@@ -57,20 +37,26 @@ def print_line(texts: list[str]) -> None:
 
 
 def main() -> None:
-    everything = [*COMPARISONS, *REPORTS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=everything, help=f"any of {everything}")
-    names = parser.parse_args().names
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    for name in names:
-        print(f"\n## {name}\n")
-        if name in REPORTS:
-            REPORTS[name].report()
-            continue
-        print_line(HEADINGS)
-        print_line(["---"] * len(HEADINGS))
-        for row in COMPARISONS[name].rows():
-            print_line(cells(row))
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("--bare", action="store_true", help="print no headings")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    for name in options.names:
+        if not options.bare:
+            print(f"## {name}\n")
+        module = importlib.import_module(f"benchmarks.{name}")
+        if hasattr(module, "rows"):
+            print_line(HEADINGS)
+            print_line(["---"] * len(HEADINGS))
+            for row in module.rows():
+                print_line(cells(row))
+            print()
+        if hasattr(module, "report"):
+            module.report()
+            print()
 
 
 if __name__ == "__main__":
