@@ -51,7 +51,9 @@ def replicate(
     width = None if batch_size is None else as_count(batch_size, "batch_size")
     traced = trace(fn, key)
     # Inside `jit`, an operation on a concrete key is traced too.
-    if not is_concrete(jax.random.key_data(key), traced.constants):
+    transformed = not is_concrete(jax.random.key_data(key), traced.constants)
+    # Within a mesh the devices share each replicate's rows instead.
+    if transformed or not jax.sharding.get_abstract_mesh().empty:
         budget = widths.memory_budget(cluster.mesh.devices[0])
         width = width or widths.default_width(traced.replicates, count, budget)
         return traced.assemble(_run_traced(traced, key, count, width))

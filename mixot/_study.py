@@ -56,6 +56,10 @@ def study(
     check_key(key)
     if not is_concrete(jax.random.key_data(key)):
         raise TypeError("study runs on the host. Under jit, vmap or grad, use replicate.")
+    if not jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(
+            "study shares its replicates among devices=. Call it outside jax.set_mesh."
+        )
     width = None if batch_size is None else as_count(batch_size, "batch_size")
     count, cluster = as_count(replicates, "replicates"), Cluster.of(devices)
     design = Design(experiment, read_factors(factors), key, count, width, cluster)

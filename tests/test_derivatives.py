@@ -289,5 +289,7 @@ def test_every_pair_passes_check_grads_to_second_order(name, method):
 
     assert np.isfinite(taylor(0.0)).all()
     step = 1e-10 if (name[:7], method) == ("laplace", "MLE") else 1e-6
+    # This optimum lies along a ridge, where rounding fixes it only to 1e-9.
+    step = 1e-4 if (name, method) == ("skew normal", "KS") else step
     check_grads(derivative(0), (0.0,), 2, ["fwd"], atol=2e-3, rtol=2e-3, eps=step)
     jax.clear_caches()

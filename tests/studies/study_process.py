@@ -98,7 +98,7 @@ def shared_rows(directory):
         data = jax.device_put(huge_rows(), jax.P("rows"))
         compiled = jax.jit(huge_fit).lower(*data).compile()
         found = {"traced": compiled(*data), "program": compiled.as_text(), "plain": plain_fit()}
-        found["study"] = values()
+        found["draws"] = mx.replicate(jax.random.uniform, jax.random.key(0), 5)
     np.savez(directory / "found.npz", **found)
 
 

@@ -92,7 +92,8 @@ def test_three_devices_share_the_rows_of_one_fit(launch, tmp_path):
     found, expected = np.load(tmp_path / "found.npz"), jax.jit(huge_fit)(*huge_rows())
     np.testing.assert_allclose(found["traced"], expected, atol=1e-4)
     np.testing.assert_allclose(found["plain"], plain_fit(), atol=1e-4)
-    np.testing.assert_allclose(found["study"], values(), atol=1e-6)
+    draws = mx.replicate(jax.random.uniform, jax.random.key(0), 5)
+    np.testing.assert_array_equal(found["draws"], draws)
     # No device ever holds all the rows.
     program = str(found["program"])
     assert "[9999,5]" in program and "29997,5]" not in program and "[5,29997]" not in program
