@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mixot._arrays import as_numbers, cast, is_concrete
+from mixot._arrays import as_numbers, cast, is_concrete, replaced
 from mixot._grouping import SizeClass, in_group_order, lay_out, size_classes
 from mixot._programs import bounded_jit
 from mixot.data import Known
@@ -115,6 +115,8 @@ def _read(x: Any, kernel: Kernel, G: MixingMeasure, alpha: Any, known: Any, long
 def _evaluate(query: _Query, wants_weights: bool) -> Array:
     query = cast(query, jnp.result_type(query.x, *jax.tree.leaves(query.mixture.measure)))
     kernel, G, (fresh, copied) = query.mixture.kernel, query.mixture.measure, query.urn
+    # Padding integrates out only under weights that sum to one exactly.
+    G = replaced(G, weights=G.weights / G.weights.sum())
     counted = query.counted > 0
     # A row that does not count may be NaN, which would reach the derivatives.
     index = jnp.where(counted, jnp.arange(len(counted)), jnp.argmax(counted))
@@ -128,12 +130,11 @@ def _evaluate(query: _Query, wants_weights: bool) -> Array:
         cells, present = (a.T for a in block)
         present &= counted[cells]
         lost = (impossible[cells] & present).any(0)
-        urn = Urn(G.weights, fresh, copied)
+        urn, own = Urn(G.weights, fresh, copied), jnp.where(present, logs[:, cells], 0)
         if not wants_weights:
-            return jnp.where(lost, -jnp.inf, log_marginals(urn, logs[:, cells], present))
-        own = jnp.where(G.weights[:, None] > 0, logs, -jnp.inf)[:, cells]
-        counts, size = posterior(urn, own, present)[0].sum(1), present.sum(0)
-        weights = jnp.where(size == 0, 1, fresh) * G.weights[:, None] + copied * counts
+            return jnp.where(lost, -jnp.inf, log_marginals(urn, own))
+        counts = posterior(urn, jnp.where(G.weights[:, None, None] > 0, own, -jnp.inf))[0].sum(1)
+        weights = fresh * G.weights[:, None] + copied * counts
         return jnp.where(lost, jnp.nan, weights / weights.sum(0)).T
 
     def of_class(own: SizeClass) -> Array:

@@ -109,7 +109,7 @@ class MarginalLikelihood(_OnGroups):
     def block_loss(self, kernel: Admixture, measure: MixingMeasure, rows: Rows) -> Scalar:
         present, fresh = rows.known[GROUPING].repeats > 0, base_and_fresh(measure)[1]
         logs = kernel.log_densities(measure.atoms, rows.x, rows.known).reshape(-1, *present.shape)
-        logs = log_marginals(Urn(measure.weights, fresh, 1 - fresh), logs, present)
+        logs = log_marginals(Urn(measure.weights, fresh, 1 - fresh), jnp.where(present, logs, 0))
         return -matmul(logs, rows.weights)
 
     def condensed(self, kernel: Kernel, rows: Rows, k: int) -> Rows | None:

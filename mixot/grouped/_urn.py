@@ -13,10 +13,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mixot._arrays import eps, frozen, matmul, with_derivatives_of
 from mixot._density import mix
+from mixot._taylor import row_slopes
 
 
 def state_count(rows: int, k: int) -> int:
@@ -46,64 +47,51 @@ class Urn(NamedTuple):
 
 
 Logs = Float[Array, "k width m"]
-Present = Bool[Array, "width m"]
+Ratios = Float[Array, "width k m"]
 Law = Float[Array, "states m"]
 
 
 @jax.custom_jvp
-def log_marginals(urn: Urn, logs: Logs, present: Present) -> Float[Array, " m"]:
-    """The log density of m groups, from each row's under each atom."""
-    single, rows = _rows(urn, logs, present)
-    return single + jnp.log(_forward(urn, rows)[2]).sum(0)
+def log_marginals(urn: Urn, logs: Logs) -> Float[Array, " m"]:
+    """The log density of m groups, from each row's under each atom.
+
+    A row whose logs are all zero is integrated out, so that is the padding of a short group.
+    """
+    independent, ratios = _ratios(urn, logs)
+    return independent + jnp.log(_forward(urn, ratios)[2]).sum(0)
 
 
 @log_marginals.defjvp
 def _log_marginals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     chances, slopes = posterior(*primals)
-    moves = jnp.where(primals[2], tangents[1], 0)
-    return log_marginals(*primals), (chances * moves).sum((0, 1)) + matmul(
-        slopes, _flat(tangents[0])
-    )
+    tangent = (chances * tangents[1]).sum((0, 1)) + matmul(_flat(tangents[0]), slopes)
+    return log_marginals(*primals), tangent
 
 
-def posterior(urn: Urn, logs: Logs, present: Present) -> tuple[Logs, Float[Array, "m k+2"]]:
+def posterior(urn: Urn, logs: Logs) -> tuple[Logs, Float[Array, "k+2 m"]]:
     """Each row's chance of each atom, and the slope of each log density in the urn's numbers.
 
     The passes run on a frozen urn, so its derivatives cost no more than a last reweighting.
     """
     # Just off zero, the states that a first bit of weight would open are reached.
-    least = eps(logs) ** 1.5
+    least, width = eps(logs) ** 1.5, logs.shape[1]
     weights, fresh = (with_derivatives_of(jnp.maximum(a, least), a) for a in urn[:2])
     urn = Urn(weights, fresh, urn.copied)
     held = frozen(urn)
-    _, rows = _rows(held, logs, present)
-    last, laws, scales = _forward(held, rows)
+    ratios = _ratios(held, logs)[1]
+    last, laws, scales = _forward(held, ratios)
 
-    def reweighting(numbers: Array) -> Law:
-        return _prior_ratio(Urn(numbers[:-2], *numbers[-2:]), held, present)
+    def reweighting(numbers: Array) -> Float[Array, " states"]:
+        return _prior_ratio(Urn(numbers[:-2], *numbers[-2:]), held, width)
 
-    ratio = reweighting(_flat(urn))
-    total = (last * ratio).sum(0)
-    slopes = jax.jacfwd(lambda numbers: (last * reweighting(numbers)).sum(0))(_flat(urn))
-    chances = _backward(held, rows, laws, scales, ratio / total)
-    return chances[np.argsort(_order(len(present)))].swapaxes(0, 1), slopes / total[:, None]
+    ratio, gains = row_slopes(reweighting, _flat(urn))
+    total = matmul(ratio, last)
+    chances = _backward(held, ratios, laws, scales, ratio[:, None] / total)
+    return chances[np.argsort(_order(width))].swapaxes(0, 1), matmul(gains, last) / total
 
 
 def _flat(urn: Urn) -> Float[Array, " k+2"]:
     return jnp.append(urn.weights, jnp.stack(urn[1:]))
-
-
-class _Row(NamedTuple):
-    """A row of each group, or all in turn.
-
-    Attributes:
-        ratios: Each f / p_G over the urn's total, or zero if there is no row.
-        seen: The rows before it.
-    """
-
-    ratios: Float[Array, "k m"]
-    present: Bool[Array, " m"]
-    seen: Float[Array, " m"]
 
 
 def _order(width: int) -> Int[np.ndarray, " width"]:
@@ -111,83 +99,76 @@ def _order(width: int) -> Int[np.ndarray, " width"]:
     return np.argsort(np.arange(width) * 0.618034 % 1)
 
 
-def _rows(urn: Urn, logs: Logs, present: Present) -> tuple[Float[Array, " m"], _Row]:
-    """The log density of each group if its rows were independent, and the rows."""
-    (k, width, m), order = logs.shape, _order(len(present))
-    single, ratios = mix(urn.weights, jnp.where(present, logs, 0).reshape(k, -1))
-    single = jnp.where(present, single.reshape(width, m), 0).sum(0)
-    ratios, present = ratios.reshape(k, width, m).swapaxes(0, 1)[order], present[order]
-    seen = (jnp.cumsum(present, 0) - present).astype(logs.dtype)
-    scale = jnp.where(present, 1 / jnp.where(seen == 0, 1, urn.fresh + urn.copied * seen), 0)
-    return single, _Row(ratios * scale[:, None], present, seen)
+def _ratios(urn: Urn, logs: Logs) -> tuple[Float[Array, " m"], Ratios]:
+    """The log density of each group if its rows were independent, and each f / p_G."""
+    k, width, m = logs.shape
+    single, ratios = mix(urn.weights, logs.reshape(k, -1))
+    return single.reshape(width, m).sum(0), ratios.reshape(logs.shape).swapaxes(0, 1)[_order(width)]
 
 
-def _steps(urn: Urn, row: _Row, counts: np.ndarray) -> list[Law]:
-    """For each atom, the density in each state that the row comes from it."""
-    own = list(jnp.asarray(counts[..., None], row.seen.dtype))
-    # The last atom has the rows that the others have not.
-    own.append(jnp.maximum(row.seen - counts.sum(0)[:, None].astype(row.seen.dtype), 0))
-    fresh = jnp.where(row.seen == 0, 1, urn.fresh)
-    terms = zip(row.ratios, urn.weights, own, strict=True)
-    return [ratio * (fresh * weight + urn.copied * count) for ratio, weight, count in terms]
+def _chances(urn: Urn, counts: np.ndarray, seen: Array) -> Float[Array, "k states 1"]:
+    """Of each atom in each state, after some rows. The last has those that the others have not."""
+    own = jnp.vstack([counts, jnp.maximum(seen - counts.sum(0), 0)]).astype(urn.fresh.dtype)
+    fresh, seen = jnp.where(seen == 0, 1, urn.fresh), seen.astype(own.dtype)
+    return ((fresh * urn.weights[:, None] + urn.copied * own) / (fresh + urn.copied * seen))[
+        ..., None
+    ]
 
 
-def _forward(urn: Urn, rows: _Row) -> tuple[Law, Float[Array, "width states m"], Array]:
+def _forward(urn: Urn, ratios: Ratios) -> tuple[Law, Float[Array, "width states m"], Array]:
     """The law of the counts after all rows and before each, and what each was divided by."""
-    (width, k, m), dtype = rows.ratios.shape, rows.ratios.dtype
+    width, k, m = ratios.shape
     counts, before, _ = _states(width, k)
 
-    def add(law: Law, row: _Row) -> tuple[Law, tuple[Law, Array]]:
-        *moves, stays = _steps(urn, row, counts)
-        following = (stays + ~row.present) * law
-        for move, count, source in zip(moves, counts, before, strict=True):
-            following += jnp.where(count[:, None] > 0, _at(move * law, source), 0)
+    def add(law: Law, row: tuple[Array, Array]) -> tuple[Law, tuple[Law, Array]]:
+        own, chances = row[0], _chances(urn, counts, row[1])
+        following = own[-1] * chances[-1] * law
+        for atom, source in enumerate(before):
+            chance = jnp.where(counts[atom, :, None] > 0, _at(chances[atom], source), 0)
+            following += own[atom] * chance * _at(law, source)
         scale = frozen(following.sum(0))
         return following * (1 / scale), (law, scale)
 
-    start = jnp.zeros((counts.shape[1], m), dtype).at[0].set(1)
-    last, (laws, scales) = jax.lax.scan(add, start, rows)
+    start = jnp.zeros((counts.shape[1], m), ratios.dtype).at[0].set(1)
+    last, (laws, scales) = jax.lax.scan(add, start, (ratios, jnp.arange(width)))
     return last, laws, scales
 
 
-def _backward(urn: Urn, rows: _Row, laws: Array, scales: Array, end: Law) -> Array:
+def _backward(urn: Urn, ratios: Ratios, laws: Array, scales: Array, end: Law) -> Ratios:
     """Each row's chance of each atom, by the density of the later rows in each state."""
-    counts, _, after = _states(*rows.ratios.shape[:2])
+    counts, _, after = _states(*ratios.shape[:2])
     # It is large only in states whose own chance has underflowed.
     most = float(jnp.finfo(end.dtype).max) ** 0.6
 
-    def remove(later: Law, inputs: tuple[_Row, Law, Array]) -> tuple[Law, Array]:
-        row, law, scale = inputs
-        *moves, stays = _steps(urn, row._replace(ratios=row.ratios / scale), counts)
-        terms = [move * _at(later, target) for move, target in zip(moves, after, strict=True)]
-        terms.append(stays * later)
-        earlier = sum(terms, ~row.present * later)
+    def remove(later: Law, row: tuple[Array, Array, Law]) -> tuple[Law, Array]:
+        own, chances, law = row[0], _chances(urn, counts, row[1]), row[2]
+        onward = [*(_at(later, target) for target in after), later]
+        terms = [ratio * chance * a for ratio, chance, a in zip(own, chances, onward, strict=True)]
+        earlier = functools.reduce(jnp.add, terms)
         return jnp.where(earlier > most, most, earlier), jnp.stack(
             [(law * a).sum(0) for a in terms]
         )
 
-    return jax.lax.scan(remove, end, (rows, laws, scales), reverse=True)[1]
+    rows = ratios / scales[:, None], jnp.arange(len(ratios)), laws
+    return jax.lax.scan(remove, end, rows, reverse=True)[1]
 
 
-def _prior_ratio(urn: Urn, held: Urn, present: Present) -> Law:
+def _prior_ratio(urn: Urn, held: Urn, width: int) -> Float[Array, " states"]:
     """The chance of a sequence of atoms with each state's counts, over that under `held`."""
-    width, size = len(present), present.sum(0)
-    counts = _states(width, len(urn.weights))[0]
+    k = len(urn.weights)
+    counts = _states(width, k)[0]
+    counts = np.vstack([counts, width - counts.sum(0)])
 
     def factors(urn: Urn) -> Float[Array, "k+1 width"]:
         before = jnp.arange(width, dtype=urn.fresh.dtype)
+        # The α of each atom's first row is kept apart, since one of them cancels.
         fresh = jnp.where(before == 0, 1, urn.fresh)
         return fresh * jnp.append(urn.weights, 1)[:, None] + urn.copied * before
 
-    # A first row's factor α is kept apart, since one of them cancels.
-    *own, last, total = jnp.pad(
-        jnp.cumprod(factors(urn) / factors(held), 1), ((0, 0), (1, 0)), constant_values=1
-    )
-    rest = jnp.maximum(size - counts.sum(0)[:, None], 0)
-    opened = jnp.maximum((counts > 0).sum(0)[:, None] + (rest > 0) - 1, 0)
-    powers = jnp.stack([(urn.fresh / held.fresh) ** j for j in range(len(urn.weights))])
-    first = math.prod(a[count][:, None] for a, count in zip(own, counts, strict=True))
-    return first * last[rest] * powers[opened] / total[size]
+    rising = jnp.cumprod(factors(urn) / factors(held), 1)
+    own = jnp.where(counts > 0, rising[np.arange(k)[:, None], counts - 1], 1)
+    opened = jnp.stack([(urn.fresh / held.fresh) ** j for j in range(k)])[(counts > 0).sum(0) - 1]
+    return functools.reduce(jnp.multiply, own) * opened / rising[-1, -1]
 
 
 def _at(values: Law, index: Int[np.ndarray, " states"]) -> Law:
