@@ -31,7 +31,7 @@ LINES = {"intercept": [-0.5, 0.0, 0.5], "slopes": [[0.5], [-0.3], [0.2]], "varia
 # The groups, the data sets, the model, and flexmix's formula and family.
 PRODUCTS = {
     "normal": (200, 10, *NORMALS, "y ~ 1", "gaussian"),
-    "normal, many": (5000, 2, *NORMALS, "y ~ 1", "gaussian"),
+    "normal, many": (2000, 2, *NORMALS, "y ~ 1", "gaussian"),
     "Poisson": (200, 10, kernels.Poisson(), [2.0, 3.0, 4.5], "y ~ 1", "poisson"),
     "regression": (200, 10, kernels.Regression(), LINES, "y ~ z", "gaussian"),
 }

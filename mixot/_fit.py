@@ -13,7 +13,7 @@ from mixot._intake import compact, read_rows, read_truncation, weighted_as
 from mixot._joint import WithBackground
 from mixot._programs import bounded_jit
 from mixot._report import report
-from mixot._setup import Request, prepare
+from mixot._setup import Request, prepare, solved
 from mixot._stream import Stream, fit_stream, survey
 from mixot.background import Background
 from mixot.data import Intervals
@@ -24,7 +24,6 @@ from mixot.methods import MLE, Method
 from mixot.result import Fit
 from mixot.solver.descent import Limits
 from mixot.solver.options import read_constraints
-from mixot.solver.solve import solve
 from mixot.status import ConvergenceWarning, Status, positive_integer, require, require_positive
 from mixot.uncertainty.source import Source
 
@@ -167,4 +166,4 @@ def read_limits(
 @bounded_jit
 def fit_request(request: Request) -> Fit:
     setup = prepare(request)
-    return report(setup, solve(setup.problem, setup.plan))
+    return report(setup, solved(setup.problem, setup.plan))

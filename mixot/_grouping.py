@@ -131,7 +131,7 @@ class Grouping(eqx.Module):
         return Grouping(choose(self.repeats), owners, count), select
 
 
-def _scatter(values: Array, index: Array, count: int) -> Array:
+def _scatter(values: Any, index: Array, count: int) -> Array:
     return jnp.moveaxis(jax.ops.segment_sum(jnp.moveaxis(values, -1, 0), index, count), 0, -1)
 
 
@@ -152,7 +152,7 @@ def lay_out(
     if width is None and not is_concrete(labels):
         return in_order(labels, repeats, count), None
     xp: Any = np if is_concrete(labels) else jnp
-    rows = np.flatnonzero(repeats) if is_concrete(labels, repeats) else xp.arange(len(labels))
+    rows: Any = np.flatnonzero(repeats) if is_concrete(labels, repeats) else xp.arange(len(labels))
     if xp is jnp:
         # Padding goes last, so that it takes no place among the rows.
         rows = jnp.lexsort((repeats == 0, labels))
@@ -165,7 +165,7 @@ def lay_out(
     width = max(min(width, int(sizes.max()) if xp is np else len(labels)), 1)
     lengths = xp.maximum(-(-sizes // width), 1)
     if xp is np:
-        owners = np.arange(count, dtype=np.int32).repeat(lengths)
+        owners: Any = np.arange(count, dtype=np.int32).repeat(lengths)
     else:
         most = count + (len(labels) - 1) // width
         owners = jnp.repeat(jnp.arange(count, dtype=jnp.int32), lengths, total_repeat_length=most)
@@ -178,7 +178,7 @@ def lay_out(
     return Grouping(own, None if len(owners) == count else owners, count), cells.ravel()
 
 
-def _cheapest_width(sizes: np.ndarray) -> int:
+def _cheapest_width(sizes: Any) -> int:
     def cost(width: int) -> int:
         strips = int(np.maximum(-(-sizes // width), 1).sum())
         return padded_count(strips) * (width + _SCATTER * (strips > len(sizes)))

@@ -203,7 +203,9 @@ def compact(rows: Rows, kernel: Kernel) -> Rows:
         return rows
     index = np.flatnonzero(rows.weights)
     weights = rows.weights[index]
-    if (kernel.discrete or LOWER in rows.known) and not {COVARIATES, GROUPING} & set(rows.known):
+    if rows.grouping is not None:
+        return padded(rows if len(index) == rows.size else rows.take(index, weights))  # pyright: ignore
+    if (kernel.discrete or LOWER in rows.known) and COVARIATES not in rows.known:
         cells = np.column_stack([a[index] for a in (rows.x, *rows.known.values())])
         # NumPy sorts rows far faster as strings of bytes.
         kind = cells.dtype if cells.shape[1] == 1 else f"V{cells[0].nbytes}"
@@ -238,7 +240,8 @@ def one_by_one(rows: Rows) -> Rows:
     if np.isin((grouping := rows.known[GROUPING]).repeats, (0, 1)).all():
         return rows
     index = repeated_rows(grouping.repeats.ravel())
-    single = rows.flat().take(index, np.ones(len(index), rows.weights.dtype))
+    ones: Any = np.ones(len(index), rows.weights.dtype)
+    single = rows.flat().take(index, ones)
     single, grouping = laid_out(single, grouping.each(np.arange(rows.size))[index], rows.size)
     return Rows(single.x, rows.weights, single.known | {GROUPING: grouping})
 

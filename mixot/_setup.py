@@ -20,7 +20,7 @@ from mixot.solver.descent import Limits
 from mixot.solver.implicit import Rule
 from mixot.solver.layout import Parameters
 from mixot.solver.problem import Problem
-from mixot.solver.solve import Plan, soften, softness_ladder
+from mixot.solver.solve import Plan, Solution, soften, softness_ladder, solve
 from mixot.solver.units import Units, choose_units
 
 # A background's weight beside a measure that the user starts from.
@@ -101,6 +101,16 @@ def prepare(request: Request) -> Setup:
     plan = Plan(key, first, limits, request.optimizer, request.starts, em_is_exact, empty)
     by_em = plan.suits_em(problem) and space.layout.size > _DENSE_PARAMETERS
     return Setup(request, units, frame, problem, plan, Rule(frozen(request.damping), by_em))
+
+
+def solved(problem: Problem, plan: Plan) -> Solution:
+    """`solve`, on rows that have only the sufficient statistics if the kernel can make such."""
+    held = frozen(problem)
+    rows = held.kernel.condensed(held.rows) if problem.method.is_likelihood else None
+    if rows is None:
+        return solve(problem, plan)
+    solution = solve(held.on(rows), plan)
+    return solution._replace(value=held.loss(solution.parameters))
 
 
 def parameters_of(setup: Setup, measure: MixingMeasure, background: Array | None) -> Parameters:

@@ -73,10 +73,10 @@ def fit(
 
     fixed, bounds, shared = map(_for_joint, (fixed, bounds, shared))
     if alpha is not None:
-        alpha, fixed[FRESH], _ = read_alpha(alpha)
+        given, fresh, _ = read_alpha(alpha)
         # To `fixed`, NaN would mean free.
-        xp: Any = np if is_concrete(alpha) else jnp
-        fixed[FRESH] = xp.where(alpha >= 0, fixed[FRESH], -1)
+        xp: Any = np if is_concrete(given) else jnp
+        fixed[FRESH] = xp.where(given >= 0, fresh, -1)
     elif k == 1:
         fixed[FRESH] = 1.0
     elif is_concrete(groups.labels, groups.repeats) and groups.sizes.max() <= 1:

@@ -112,7 +112,7 @@ class MarginalLikelihood(_OnGroups):
         logs = log_marginals(Urn(measure.weights, fresh, 1 - fresh), jnp.where(present, logs, 0))
         return -matmul(logs, rows.weights)
 
-    def condensed(self, kernel: Kernel, rows: Rows, k: int) -> Rows | None:
+    def shortened(self, rows: Rows, k: int) -> Rows | None:
         """Short pieces, whose likelihood estimates the same G and α."""
         grouping = rows.known[GROUPING]
         parts = -(-grouping.width // max(most_rows(k, _SEARCH_WORK), 2))

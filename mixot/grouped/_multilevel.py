@@ -108,15 +108,17 @@ def multilevel_means(
     pull = as_numbers(1 / groups.count if pull is None else pull, "pull").reshape(())
     xp: Any = np if is_concrete(groups) else jnp
     absent = (groups.x != groups.x).reshape(len(groups.x), -1).all(1)
-    rows, valid = read_rows(groups.x, NormalLocation(), xp.where(absent, 0, groups.repeats))
+    rows, valid = read_rows(groups.x, NormalLocation(1.0), xp.where(absent, 0, groups.repeats))
     if OBSERVED in rows.known:
         raise ValueError("multilevel_means cannot take a row with some cells missing (NaN).")
     filled = Groups(rows.x, groups.labels, groups.count, rows.weights).sizes > 0
     valid &= require(filled, "Every group needs a row.") & require_positive(pull, "pull")
 
-    data = without_derivatives((rows.x, rows.weights, pull), "multilevel_means has no derivatives.")
+    data: Any = without_derivatives(
+        (rows.x, rows.weights, pull), "multilevel_means has no derivatives."
+    )
     classes = size_classes(np.asarray(groups.labels), groups.count)
-    limit = np.int32(positive_integer(max_steps, "max_steps"))
+    limit: Any = np.int32(positive_integer(max_steps, "max_steps"))
     found = _multilevel(*data, classes, sizes, key, limit, xp.asarray(valid))
     if is_concrete(found.converged) and not found.converged:
         message = "multilevel_means did not converge within max_steps; raise it."
@@ -228,13 +230,12 @@ def _start(
     """k-means of the rows, then of the groups' quantiles, then of each cluster's atoms."""
     local, slicing, grouping, centring = jax.random.split(key, 4)
     d = laws[0].x.shape[2]
-    if sizes.shared:
-        x = jnp.concatenate([law.x.reshape(-1, d) for law in laws])
-        mass = jnp.concatenate([law.mass.ravel() for law in laws])
-        common = k_means(local, x, mass, sizes.k, sizes.starts)[1]
+    x = jnp.concatenate([law.x.reshape(-1, d) for law in laws])
+    mass = jnp.concatenate([law.mass.ravel() for law in laws])
+    common = k_means(local, x, mass, sizes.k, sizes.starts)[1] if sizes.shared else None
 
     def of_group(key: PRNGKeyArray, x: Array, mass: Array) -> tuple[Array, Array]:
-        if not sizes.shared:
+        if common is None:
             return k_means(key, x, mass, sizes.k, sizes.starts)
         return jax.ops.segment_sum(mass, squared_distances(common, x).argmin(0), sizes.k), common
 
@@ -253,12 +254,11 @@ def _start(
         # An empty cluster starts from all the groups.
         mass = (weights * ((clusters == cluster) | (clusters != cluster).all())[:, None]).ravel()
         own = jax.random.fold_in(centring, cluster)
-        return k_means(
-            own, atoms.reshape(-1, d), mass / mass.sum(), sizes.centre_atoms, sizes.starts
-        )
+        pool = atoms.reshape(-1, d), mass / mass.sum()
+        return k_means(own, *pool, sizes.centre_atoms, sizes.starts)
 
-    centres = jax.lax.map(of_cluster, jnp.arange(sizes.clusters))
-    return assemble(weights, atoms, None), assemble(*centres, None), clusters
+    masses, places = jax.lax.map(of_cluster, jnp.arange(sizes.clusters))
+    return assemble(weights, atoms, None), assemble(masses, places, None), clusters
 
 
 def _quantiles(weights: Float[Array, " k"], atoms: Float[Array, " k"]) -> Float[Array, " q"]:

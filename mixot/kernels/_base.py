@@ -16,6 +16,7 @@ from mixot.data import LOWER, UPPER, Known, Rows, observed_only
 from mixot.domains import Atom, Domain, Record
 from mixot.kernels import _expectations, _guesses, _masses, _polynomials
 from mixot.kernels._line import Chart, Line, locate
+from mixot.kernels._sufficient import Sufficient
 
 Shape = tuple[int, ...]
 Scalar = Float[Array, ""]
@@ -134,8 +135,8 @@ class Kernel(eqx.Module):
         return not self.discrete
 
     @property
-    def sufficient_degree(self) -> int | None:
-        """1 if each column's mean is a sufficient statistic, or 2 if it is with the variance."""
+    def sufficient(self) -> Sufficient | None:
+        """The moments of some rows that determine their likelihood, if any do."""
         return None
 
     def condensed(self, rows: Rows) -> Rows | None:

@@ -24,7 +24,7 @@ class Binomial(CountKernel):
     trials: Array
 
     known_names = ("trials",)
-    sufficient_degree = 1  # pyright: ignore
+    sufficient = "means"  # pyright: ignore
 
     def __init__(self, trials: ArrayLike = 1):
         self.trials = as_numbers(trials, "trials")

@@ -16,7 +16,7 @@ from mixot.kernels._special import gamma_line
 class Exponential(MeanKernel):
     """The density θ exp(-θx). Atoms are rates."""
 
-    sufficient_degree = 1  # pyright: ignore
+    sufficient = "means"  # pyright: ignore
 
     def domain(self, shape: Shape) -> Rate:
         return Rate()

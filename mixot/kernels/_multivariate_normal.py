@@ -18,6 +18,7 @@ from mixot.kernels._gaussian import (
     saturate,
 )
 from mixot.kernels._special import LOG_2PI
+from mixot.kernels._sufficient import Sufficient
 
 Structure = Literal["full", "diag", "spherical", "tied"]
 
@@ -50,8 +51,8 @@ class MultivariateNormal(GaussianKernel):
         return "isotropic" if self.covariance == "spherical" else "affine"
 
     @property
-    def sufficient_degree(self) -> int | None:
-        return None if self._is_matrix else 2
+    def sufficient(self) -> Sufficient:
+        return "covariances" if self._is_matrix else "variances"
 
     def domain(self, shape: Shape) -> Record:
         (d,) = shape

@@ -22,7 +22,7 @@ class Normal(GaussianKernel):
 
     shared_variance: bool = eqx.field(static=True, default=False)
 
-    sufficient_degree = 2  # pyright: ignore
+    sufficient = "variances"  # pyright: ignore
 
     def domain(self, shape: Shape) -> Record:
         return Record(mean=Real(), variance=Variance(shared=self.shared_variance))

@@ -17,7 +17,7 @@ class NormalLocation(LocationKernel, GaussianKernel, MeanKernel):
             replaces it row by row.
     """
 
-    sufficient_degree = 1  # pyright: ignore
+    sufficient = "means"  # pyright: ignore
 
     def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
         return atom, known.get("scale", self.scale) ** 2

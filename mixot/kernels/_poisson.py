@@ -15,7 +15,7 @@ from mixot.kernels._counts import CountKernel, log_poisson, off_zero
 class Poisson(CountKernel):
     """Poisson(θ). Atoms are rates, and a rate may be zero."""
 
-    sufficient_degree = 1  # pyright: ignore
+    sufficient = "means"  # pyright: ignore
 
     def domain(self, shape: Shape) -> NonNegative:
         return NonNegative()

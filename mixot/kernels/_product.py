@@ -12,6 +12,7 @@ from mixot._grouping import Grouping
 from mixot.data import GROUPING, Known, Rows, laid_out, ungrouped
 from mixot.domains import Atom
 from mixot.kernels._base import Kernel, Scalar, delegate
+from mixot.kernels._sufficient import condense
 
 
 class GroupKernel(Kernel):
@@ -51,7 +52,8 @@ class GroupKernel(Kernel):
         return replaced(self, kernel=self.kernel.sized_for_rows(x, ungrouped(known)))
 
     def check_design(self, rows: Rows) -> None:
-        self.kernel.check_design(rows.pooled())
+        if self.kernel.overrides("check_design"):
+            self.kernel.check_design(rows.pooled())
 
     def rescaled(self, scale: Array) -> Self:
         return replaced(self, kernel=self.kernel.rescaled(scale))
@@ -112,14 +114,8 @@ class Product(GroupKernel):
         return self.kernel.em_update(atom, jax.tree.map(lambda s: safe_divide(s, size), sums))
 
     def condensed(self, rows: Rows) -> Rows | None:
-        """Each group as one or two repeated rows, if those keep its sufficient statistics."""
-        grouping, degree = _grouping(rows), self.kernel.sufficient_degree
-        if degree is None or ungrouped(rows.known) or len(rows.x) < 2 * degree * rows.size:
-            return None
-        mean, variance = (a.T for a in grouping.moments(rows.x.T))
-        x = mean if degree == 1 else jnp.concatenate([mean + s * variance**0.5 for s in (-1, 1)])
-        repeats = jnp.tile(grouping.sizes / degree, (degree, 1))
-        return Rows(x, rows.weights, {GROUPING: Grouping(repeats, None, rows.size)})
+        sufficient = self.kernel.sufficient
+        return None if sufficient is None else condense(rows, sufficient)
 
 
 def _grouping(rows: Rows) -> Grouping:

@@ -20,6 +20,7 @@ from mixot.kernels._line import Line
 from mixot.kernels._normal import Normal
 from mixot.kernels._pilot import LINES, pilot_residuals
 from mixot.kernels._special import capped
+from mixot.kernels._sufficient import Sufficient
 
 Link = Literal["identity", "log", "logit", "probit", "cloglog"]
 # Each link, and its inverse.
@@ -312,6 +313,10 @@ class Regression(Kernel):
     @property
     def has_em(self) -> bool:
         return self.link == "identity" and isinstance(self.family, GaussianKernel)
+
+    @property
+    def sufficient(self) -> Sufficient | None:
+        return "covariances" if self.has_em else None
 
     def em_statistics(self, atoms: Atom, rows: Rows, weights: Float[Array, "k n"]) -> PyTree:
         columns = self._columns(rows)

@@ -131,7 +131,7 @@ class Method(eqx.Module):
         """The method for a summary of the rows."""
         return self
 
-    def condensed(self, kernel: Kernel, rows: Rows, k: int) -> Rows | None:
+    def shortened(self, rows: Rows, k: int) -> Rows | None:
         """Shorter groups on which to search, if there are any that would save time."""
         return None
 

@@ -72,9 +72,6 @@ class MLE(Method):
         penalty = (p.calibrated(features, rows.cell_weights, frame.count) for p in self.penalty)
         return replaced(self, penalty=tuple(penalty))
 
-    def condensed(self, kernel: Kernel, rows: Rows, k: int) -> Rows | None:
-        return kernel.condensed(rows)
-
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:
         logs, _ = mix(measure.weights, kernel.log_densities(measure.atoms, rows.x, rows.known))
         loss = -matmul(logs, rows.weights)

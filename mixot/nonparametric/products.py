@@ -20,7 +20,7 @@ class GroupLikelihood(Likelihood):
         super().__init__(kernel, rows)
 
     def _cells(self, index: Any) -> tuple[Array, Known]:
-        every = np.arange(self.rows.size)[index]
+        every: Any = np.arange(self.rows.size)[index]
         # The last group fills the tile, but its copies are never read and may be long.
         count = 1 + np.flatnonzero(np.append(True, every[1:] != every[:-1]))[-1]
         own, span = every[:count], (int(every[0]), len(every))

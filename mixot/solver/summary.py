@@ -42,7 +42,7 @@ def _sample_size(problem: Problem) -> int:
 
 def _summarise_groups(problem: Problem, fine: bool) -> Problem | None:
     """Shorter groups where the model has such, and a sample of them if they are many."""
-    rows = None if fine else problem.method.condensed(problem.kernel, problem.rows, problem.space.k)
+    rows = None if fine else problem.method.shortened(problem.rows, problem.space.k)
     summary = problem if rows is None else problem.on(rows)
     grouping, size = summary.rows.known[GROUPING], _sample_size(problem)
     size = size if problem.kernel.shares_atom else max(4 * size // grouping.width, 256)

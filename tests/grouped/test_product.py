@@ -11,6 +11,7 @@ from scipy import optimize, special, stats
 import mixot as mx
 from mixot import kernels
 from mixot._grouping import lay_out
+from mixot._intake import read_rows
 from mixot.groups import Groups
 from mixot.status import Status
 
@@ -70,6 +71,34 @@ def test_every_layout_sums_each_group(width, traced):
 
     found = jax.jit(sums)(labels) if traced else jax.jit(lambda: sums(labels))()
     np.testing.assert_allclose(found, np.bincount(labels, x * repeats, 5), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "columns", "covariates"),
+    [
+        (kernels.Exponential(), 1, 0),
+        (kernels.Normal(), 1, 0),
+        (kernels.MultivariateNormal("diag"), 2, 0),
+        (kernels.MultivariateNormal(), 3, 0),
+        (kernels.Regression(), 1, 2),
+    ],
+)
+def test_condensed_groups_keep_their_likelihood_ratios(kernel, columns, covariates, x64):
+    rng = np.random.default_rng(0)
+    labels = np.repeat(np.arange(4), [1, 2, 5, 300])
+    x = rng.exponential(size=(308, columns + covariates)).cumsum(1)
+    known = {"covariates": x[:, columns:]} if covariates else None
+    rows, _ = read_rows(Groups(x[:, :columns], labels), kernels.Product(kernel), known=known)
+    kernel = kernels.Product(kernel).sized_for_rows(rows.x, rows.known)
+    domain = kernel.domain(rows.x.shape[1:])
+
+    @jax.jit
+    def ratios(rows, free):
+        atoms = jax.vmap(domain.atom_at)(free)
+        both = rows, kernel.condensed(rows)
+        return [jnp.diff(kernel.log_densities(atoms, r.x, r.known), axis=0) for r in both]
+
+    np.testing.assert_allclose(*ratios(rows, rng.normal(size=(3, len(domain.marked("shared"))))))
 
 
 def test_the_fit_maximises_the_likelihood_of_the_groups(fitted):
