@@ -2,6 +2,7 @@
 
 from mixot.bayes._diagnostics import effective_size, r_hat
 from mixot.bayes._sample import admixture, dp, finite, hdp, sample
+from mixot.bayes._topics import Topics, topics
 from mixot.bayes.atoms import (
     AtomPrior,
     Beta,
@@ -40,6 +41,7 @@ __all__ = [
     "MixtureOfFiniteMixtures",
     "Normal",
     "Posterior",
+    "Topics",
     "Transformed",
     "admixture",
     "dp",
@@ -49,4 +51,5 @@ __all__ = [
     "r_hat",
     "register",
     "sample",
+    "topics",
 ]

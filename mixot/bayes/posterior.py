@@ -174,7 +174,10 @@ class Posterior(eqx.Module):
         """The `quantities` as ArviZ's posterior, and the truncation as its sample statistics."""
         arviz = optional("arviz", "arviz")
         statistics = {"leftover": self.leftover, "overflow": self.overflow}
-        groups: Any = {"posterior": self.quantities, "sample_stats": statistics}
+        quantities = self.quantities
+        # ArviZ keeps the shorter name for values by row.
+        quantities["total_log_likelihood"] = quantities.pop("log_likelihood")
+        groups: Any = {"posterior": quantities, "sample_stats": statistics}
         groups = jax.tree.map(np.asarray, groups)
         is_old = arviz.__version__.startswith("0.")
         return arviz.from_dict(**groups) if is_old else arviz.from_dict(groups)

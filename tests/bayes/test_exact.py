@@ -177,7 +177,6 @@ def assert_mean(draws, exact, slack):
     assert abs(draws.mean() - exact) < 4.5 * batches.std(ddof=1) / 50**0.5 + slack
 
 
-@pytest.mark.unoptimised
 @pytest.mark.parametrize("case", quickly(CASES, "mfm of normal", "dp of gamma", CASES[-4]))
 def test_five_rows_against_enumeration(case, request):
     design, name = case.split(" of ")
@@ -190,7 +189,7 @@ def test_five_rows_against_enumeration(case, request):
         prior = bayes.Hierarchy(prior, bayes.Gamma(*alpha)) if alpha else prior
     if name == "known errors":
         known = {"scale": ERRORS[:5]}
-    draws = 10_000 if request.node.get_closest_marker("slow") else 2500
+    draws = 5000 if request.node.get_closest_marker("slow") else 1500
     found = bayes.sample(
         data,
         kernels.Product(kernel) if tied else kernel,

@@ -59,7 +59,9 @@ class Task(NamedTuple):
         """Those that have a label of their own."""
         if self.groups is None or isinstance(self.prior, Hierarchy):
             return Members(labels, self.rows.weights > 0, None)
-        return Members(labels, self.sizes > 0, self.groups)
+        # Padding falls past the last group, where sums drop it.
+        of_rows = jnp.where(self.rows.weights > 0, self.groups, self.group_count)
+        return Members(labels, self.sizes > 0, of_rows)
 
 
 class State(NamedTuple):

@@ -1,0 +1,303 @@
+"""Collapsed variational inference for the categorical kernel, to zero order (CVB0).
+
+A word's share in each topic is the collapsed Gibbs probability, with expected counts in place of
+counts. The normaliser is then the word's leave-one-out predictive probability, which judges
+convergence. Under a Dirichlet process, topics merge where that raises the bound on the evidence.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import digamma, gammaln
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from mixot._arrays import matmul, safe_divide
+from mixot._programs import bounded_jit
+from mixot.bayes._concentration import Concentration, Scalar
+from mixot.bayes._random import fast_key
+from mixot.bayes.atoms import Dirichlet, Gamma
+from mixot.bayes.priors import DirichletProcess, Hierarchy
+
+T = TypeVar("T")
+ByTopic = Float[Array, " k"]
+
+# The sweeps in a round, after which the concentrations are updated.
+ROUND = 5
+# A block's shares fit in the cache.
+_BLOCK = 2**15
+# Topics start alike, so they may merge only after this many rounds.
+_SETTLING = 6
+# The score is flat in α, so α has a tolerance of its own: this many times the score's.
+_ALPHA_SLACK = 20
+_FOLDING_SWEEPS = 50
+
+
+class Corpus(NamedTuple):
+    """How often each word occurs in each document, one pair to an entry."""
+
+    documents: Int[Array, "*entries"]
+    words: Int[Array, "*entries"]
+    counts: Float[Array, "*entries"]
+
+    def in_blocks(self, k: int) -> "Corpus":
+        """Each block has some words of every document, and so gains from the last one's work."""
+        size = len(self.counts)
+        count = -(-size * k // (_BLOCK if jax.default_backend() == "cpu" else 2**26))
+        return jax.tree.map(lambda a: jnp.pad(a, (0, -size % count)).reshape(-1, count).T, self)
+
+
+class Tallies(NamedTuple):
+    """Sums over entries, for each topic."""
+
+    by_document: Float[Array, "documents k"]
+    by_word: Float[Array, "words k"]
+    total: ByTopic
+
+    def plus(self, block: Corpus, shares: Float[Array, "entries k"]) -> "Tallies":
+        added = block.counts[:, None] * shares
+        return Tallies(
+            self.by_document.at[block.documents].add(added),
+            self.by_word.at[block.words].add(added),
+            self.total + added.sum(0),
+        )
+
+
+class State(NamedTuple):
+    """`score` is the mean leave-one-out log probability, and `weights` those of G."""
+
+    shares: Float[Array, "blocks entries k"]
+    weights: ByTopic
+    alpha: Scalar
+    concentration: Scalar
+    smoothing: Scalar
+    leftover: Scalar
+    score: Scalar
+    rounds: Int[Array, ""]
+    settled: Bool[Array, ""]
+
+
+class _Problem(NamedTuple):
+    corpus: Corpus
+    sizes: Float[Array, " documents"]
+    levels: int
+    prior: Hierarchy
+
+    def fold(self, function: Callable[[T, Corpus, Array], T], start: T, shares: Array) -> T:
+        return jax.lax.scan(lambda c, a: (function(c, *a), None), start, (self.corpus, shares))[0]
+
+    def no_tallies(self, shares: Array) -> Tallies:
+        k = shares.shape[-1]
+        shapes = (len(self.sizes), k), (self.levels, k), (k,)
+        return Tallies(*(jnp.zeros(shape, shares.dtype) for shape in shapes))
+
+    def tally(self, shares: Array, of: Callable[[Array], Array] = lambda a: a) -> Tallies:
+        zeros = self.no_tallies(shares)
+        return self.fold(lambda sums, block, own: sums.plus(block, of(own)), zeros, shares)
+
+    def odds(self, state: State, sums: Tallies, block: Corpus, own: Array) -> Array:
+        """Of each topic, from the counts without one occurrence of the entry."""
+        own = own * jnp.minimum(block.counts, 1)[:, None]
+        counts = sums.by_document[block.documents], sums.by_word[block.words], sums.total
+        document, word, total = (jnp.maximum(count - own, 0) for count in counts)
+        document += state.alpha * state.weights
+        return document * (word + state.smoothing) / (total + self.levels * state.smoothing)
+
+
+@bounded_jit
+def infer(
+    key: PRNGKeyArray,
+    corpus: Corpus,
+    documents: int,
+    levels: int,
+    prior: Hierarchy,
+    k: int,
+    max_rounds: Int[Array, ""],
+    tolerance: Scalar,
+) -> tuple[State, Tallies]:
+    sizes = jax.ops.segment_sum(corpus.counts, corpus.documents, documents)
+    problem = _Problem(corpus.in_blocks(k), sizes, levels, prior)
+
+    def advance(carry: tuple[State, Tallies]) -> tuple[State, Tallies]:
+        state, sums = carry
+        swept = jax.lax.fori_loop(0, ROUND, lambda _, a: _sweep(problem, *a), carry)
+        moved, settled = swept[0], abs(swept[0].score - state.score) < ROUND * tolerance
+        if isinstance(prior.base, DirichletProcess):
+            due = (state.rounds >= _SETTLING) & (settled | (state.rounds % 2 == 0))
+            moved = jax.lax.cond(due, lambda: _merge(problem, *swept), lambda: swept[0])
+            settled &= due & jnp.all((moved.weights > 0) == (state.weights > 0))
+        # Afresh, since the sweeps' running sums gather rounding errors.
+        sums = problem.tally(moved.shares)
+        moved = _update_concentrations(problem, moved, sums)
+        settled &= abs(jnp.log(moved.alpha / state.alpha)) < _ALPHA_SLACK * ROUND * tolerance
+        return moved._replace(rounds=state.rounds + 1, settled=settled), sums
+
+    def unfinished(carry: tuple[State, Tallies]) -> Array:
+        return ~carry[0].settled & (carry[0].rounds < max_rounds) & ~jnp.isnan(carry[0].score)
+
+    first = _start(fast_key(key), problem, k)
+    state, sums = jax.lax.while_loop(unfinished, advance, (first, problem.tally(first.shares)))
+    return state._replace(shares=state.shares[:0]), sums
+
+
+def _start(key: PRNGKeyArray, problem: _Problem, k: int) -> State:
+    dtype, prior = problem.sizes.dtype, problem.prior
+    leanings = jax.nn.softmax(2 * jax.random.normal(key, (len(problem.sizes), k), dtype))
+    atoms, top = prior.base.atoms, prior.base.concentration
+    values = [
+        1 + 0.1 * k if isinstance(prior.alpha, Gamma) else prior.alpha,
+        top.typical() if isinstance(top, Gamma) else top,
+        atoms.concentration if isinstance(atoms, Dirichlet) else 0.1,
+        0,
+        -jnp.inf,
+    ]
+    scalars = (jnp.asarray(value, dtype) for value in values)
+    shares = leanings[problem.corpus.documents]
+    return State(shares, jnp.full(k, 1 / k, dtype), *scalars, jnp.int32(0), jnp.array(False))  # pyright: ignore
+
+
+def _sweep(problem: _Problem, state: State, sums: Tallies) -> tuple[State, Tallies]:
+    def fetch(number: Array | int, shares: Array, sums: Tallies) -> tuple[Corpus, Array, Array]:
+        block, old = jax.tree.map(lambda a: a[number], (problem.corpus, shares))
+        return block, old, problem.odds(state, sums, block, old)
+
+    def visit(number: Array, carry: tuple) -> tuple:
+        shares, sums, score, (block, old, odds) = carry
+        total = odds.sum(1)
+        new = odds / total[:, None]
+        rest = jnp.maximum(problem.sizes[block.documents] - 1, 0) + state.alpha
+        score += jnp.sum(block.counts * jnp.log(total / rest))
+        shares, sums = shares.at[number].set(new), sums.plus(block, new - old)
+        # Reading only after writing lets XLA update in place, where it would copy every table.
+        return shares, sums, score, fetch(number + 1, shares, sums)
+
+    start = state.shares, sums, jnp.zeros_like(state.score), fetch(0, state.shares, sums)
+    shares, sums, score, _ = jax.lax.fori_loop(0, len(state.shares), visit, start)
+    return state._replace(shares=shares, score=score / problem.sizes.sum()), sums
+
+
+def _update_concentrations(problem: _Problem, state: State, sums: Tallies) -> State:
+    """One EM step for each, with the expected numbers of tables of Teh, Kurihara and Welling."""
+    absent = problem.tally(state.shares, lambda own: jnp.log1p(-jnp.minimum(own, 1 - 1e-6)))
+
+    def tables(rate: Array, counts: Array, log_absent: Array) -> Array:
+        present = -jnp.expm1(log_absent)
+        return present * _tables(rate, jnp.maximum(safe_divide(counts, present), 1))
+
+    prior, live = problem.prior, state.weights > 0
+    dishes = tables(state.alpha * state.weights, sums.by_document, absent.by_document).sum(0)
+    total, top = dishes.sum(), state.concentration
+    alpha = _refitted(prior.alpha, state.alpha, total, problem.sizes)
+    smoothing = state.smoothing
+    if prior.base.atoms is None:
+        seen = tables(smoothing, sums.by_word, absent.by_word).sum()
+        mass = _refitted(Gamma(1, 1e-3), problem.levels * smoothing, seen, sums.total)
+        smoothing = mass / problem.levels
+    if isinstance(prior.base, DirichletProcess):
+        top = _refitted(prior.base.concentration, top, live.sum(dtype=total.dtype), total[None])
+        dishes, leftover = jnp.where(live, dishes + 1e-6, 0), top / (top + total)
+    else:
+        seen = (jnp.minimum(dishes, 1) * _tables(top, jnp.maximum(dishes, 1))).sum()
+        top = _refitted(prior.base.concentration, top, seen, total[None], len(dishes))
+        dishes, leftover = dishes + top, state.leftover
+    return state._replace(
+        weights=dishes / dishes.sum(),
+        alpha=alpha,
+        concentration=top,
+        smoothing=smoothing,
+        leftover=leftover,
+    )
+
+
+def _tables(rate: Array, customers: Array) -> Array:
+    """Their expected number in a Chinese restaurant with a customer or more."""
+    return 1 + rate * (digamma(rate + customers) - digamma(rate + 1))
+
+
+def _refitted(
+    prior: Concentration, value: Scalar, tables: Scalar, customers: Array, copies: int = 1
+) -> Scalar:
+    """Towards the mode, in its logarithm, of a rate of which each restaurant has `copies`."""
+    if not isinstance(prior, Gamma):
+        return value
+    expected = jnp.minimum(customers, 1) * _tables(copies * value, jnp.maximum(customers, 1))
+    return (value * (prior.shape + tables) / (value * prior.rate + expected.sum())).astype(
+        value.dtype
+    )
+
+
+def _bound(problem: _Problem, state: State, view: Callable[[Array], Array]) -> ByTopic:
+    """Each topic's terms in the lower bound on the evidence, with shares seen through `view`."""
+
+    def add(carry: tuple, block: Corpus, own: Array) -> tuple:
+        own = jnp.clip(view(own), 1e-30, 1 - 1e-6)
+        terms = own, own * (1 - own), jnp.log1p(-own)
+        sums = tuple(sums.plus(block, term) for sums, term in zip(carry[0], terms, strict=True))
+        return sums, carry[1] - matmul(block.counts, own * jnp.log(own))
+
+    def log_rising(rate: Array, mean: Array, variance: Array, log_absent: Array) -> Array:
+        """E log (rate)_n, to second order about the mean of n given that it is not zero."""
+        present = -jnp.expm1(log_absent)
+        given = jnp.maximum(safe_divide(mean, present), 1)
+        spread = jnp.maximum(variance - (1 - present) * mean * given, 0)
+        rate = jnp.maximum(rate, 1e-30)
+        curvature = 1 / (rate + given - 0.4)
+        return present * (gammaln(rate + given) - gammaln(rate)) + spread * curvature / 2
+
+    start = (problem.no_tallies(state.shares),) * 3, jnp.zeros_like(state.weights)
+    sums, entropy = problem.fold(add, start, state.shares)
+    by_document, by_word, total = zip(*sums, strict=True)
+    documents = log_rising(state.alpha * view(state.weights), *by_document).sum(0)
+    words = log_rising(state.smoothing, *by_word).sum(0)
+    return entropy + documents + words - log_rising(problem.levels * state.smoothing, *total)
+
+
+def _merge(problem: _Problem, state: State, sums: Tallies) -> State:
+    """Pair off the most alike topics, and merge each pair that raises the bound on the evidence."""
+    slot, live = jnp.arange(len(state.weights)), state.weights > 0
+    roots = jnp.sqrt(safe_divide(jnp.maximum(sums.by_word, 0), jnp.maximum(sums.total, 0)))
+    likeness = jnp.where(live & live[:, None] & (slot != slot[:, None]), matmul(roots.T, roots), -1)
+
+    def pair(_: Array, partners: Array) -> Array:
+        single = partners == slot
+        among = jnp.where(single & single[:, None], likeness, -1)
+        a, b = jnp.unravel_index(among.argmax(), among.shape)
+        return jnp.where(among[a, b] >= 0, partners.at[a].set(b).at[b].set(a), partners)
+
+    def pooled(values: Array) -> Array:
+        return values + values[..., partners]
+
+    partners = jax.lax.fori_loop(0, len(slot) // 2, pair, slot)
+    # One compiled pass gives the bound for the topics as they are, and for each with its partner.
+    apart, together = jax.lax.map(
+        lambda added: _bound(problem, state, lambda a: a + added * a[..., partners]),
+        jnp.arange(2, dtype=roots.dtype),
+    )
+    gains = together - pooled(apart) - jnp.log(state.concentration)
+    merges = (partners != slot) & (gains[jnp.minimum(slot, partners)] > 0)
+
+    def merged(values: Array) -> Array:
+        return jnp.where(merges, pooled(values) * (slot < partners), values)
+
+    return state._replace(shares=merged(state.shares), weights=merged(state.weights))
+
+
+@bounded_jit
+def fold_in(
+    corpus: Corpus, documents: int, rates: ByTopic, topics: Float[Array, "k words"]
+) -> Float[Array, "documents k"]:
+    """The mean weights of new documents, with the topics held and the prior Dirichlet(rates)."""
+    likelihoods, counts = topics.T[corpus.words], corpus.counts[:, None]
+
+    def tally(shares: Array) -> Array:
+        return jax.ops.segment_sum(counts * shares, corpus.documents, documents)
+
+    def sweep(_: Array, shares: Array) -> Array:
+        others = tally(shares)[corpus.documents] - jnp.minimum(counts, 1) * shares
+        odds = (jnp.maximum(others, 0) + rates) * likelihoods
+        # Half steps, or the two words of a short document could swap topics for ever.
+        return (shares + odds / odds.sum(1, keepdims=True)) / 2
+
+    totals = rates + tally(jax.lax.fori_loop(0, _FOLDING_SWEEPS, sweep, 0 * likelihoods))
+    return totals / totals.sum(1, keepdims=True)
