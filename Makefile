@@ -22,6 +22,7 @@ benchmark: .venv/installed-benchmark
 
 # The tests and all benchmarks on an NVIDIA card, written to benchmark-results.md.
 gpu: .venv/installed-cuda .venv/installed-test .venv/installed-benchmark
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
 	$(BIN)/python -m benchmarks.refresh
 
 $(BIN)/python:

@@ -4,8 +4,10 @@ Each has a process of its own, so that one failure or one missing peer loses not
 """
 
 import argparse
+import contextlib
 import datetime
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -21,18 +23,19 @@ TESTS = "pytest", "--quiet", "--tb=line", "--numprocesses=logical", "--maxproces
 def run(title: str, arguments: tuple[str, ...], limit: float) -> tuple[str, bool]:
     """A section of the results, and whether its command succeeded."""
     began = time.perf_counter()
-    try:
-        done = subprocess.run(
-            [sys.executable, "-m", *arguments],
-            env=SETTINGS,
-            capture_output=True,
-            text=True,
-            timeout=limit,
-        )
-        output, errors = done.stdout, done.stderr[-500:] if done.returncode else ""
-        outcome = "Failed" if done.returncode else "Done"
-    except subprocess.TimeoutExpired as stopped:
-        output, errors, outcome = (stopped.stdout or b"").decode(), "", "Stopped"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", *arguments]
+    with subprocess.Popen(command, env=SETTINGS, process_group=0, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=limit)
+            outcome = "Failed" if process.returncode else "Done"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            (output, errors), outcome = process.communicate(), "Stopped"
+        finally:  # Its own processes would disturb the next timings.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    errors = errors[-500:] if outcome == "Failed" else ""
     note = f"{outcome} after {time.perf_counter() - began:.0f} s."
     errors = f"\n```\n{errors}```\n" if errors else ""
     return f"\n## {title}\n\n{output}{errors}\n{note}\n", outcome == "Done"

@@ -23,6 +23,7 @@ from mixot._select_order import select_order
 from mixot._stream import Stream
 from mixot._study import study
 from mixot._unconstrained import Unconstrained
+from mixot._version import __version__
 from mixot.data import Intervals
 from mixot.groups import Groups
 from mixot.measure import MixingMeasure
@@ -57,6 +58,7 @@ __all__ = [
     "Stream",
     "Study",
     "Unconstrained",
+    "__version__",
     "background",
     "bayes",
     "bootstrap",

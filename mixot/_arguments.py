@@ -34,3 +34,13 @@ def as_count(value: Any, name: str) -> int:
     if not 1 <= value <= MAX_COUNT:
         raise ValueError(f"{name} must be at least 1 and at most {MAX_COUNT}, not {value}.")
     return operator.index(value)
+
+
+def as_size(value: Any, name: str) -> int:
+    """A count that may be written as a float, such as 1e5."""
+    if is_concrete(value) and np.ndim(value) == 0 and np.asarray(value).dtype.kind == "f":
+        number = float(value)
+        if not np.isfinite(number) or abs(number - round(number)) > 1e-12 * abs(number):
+            raise ValueError(f"{name} must be a whole number, not {number}. Round it.")
+        value = round(number)
+    return as_count(value, name)

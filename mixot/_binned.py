@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from mixot._arguments import MAX_COUNT, as_count, check_key
+from mixot._arguments import MAX_COUNT, as_size, check_key
 from mixot._arrays import as_numbers, frozen, is_concrete
 from mixot._multinomial import multinomial
 from mixot.data import Intervals
@@ -32,7 +32,7 @@ def sample_binned(
         raise TypeError("sample_binned takes one Mixture. For a batch, use jax.vmap.")
     check_key(key)
     if is_concrete(n):
-        n = as_count(int(n) if isinstance(n, float) and n.is_integer() else n, "n")
+        n = as_size(n, "n")
     elif n.ndim or not jnp.issubdtype(n.dtype, jnp.integer):
         raise TypeError(f"A traced n must be one integer, not {n!r}.")
     edges = as_numbers(edges, "edges")

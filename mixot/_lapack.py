@@ -14,6 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from mixot._arrays import diagonal, frozen, matmul
+from mixot._platform import on_cpu
 
 Matrix = Float[Array, "d d"]
 
@@ -25,7 +26,7 @@ ITERATIVE = 15
 
 def in_pieces(function: Callable, matrix: Matrix, *sides: Array, cost: int = 1) -> Any:
     """`function(matrix, *sides)` without derivatives. It must treat a side's columns alike."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return function(*frozen((matrix, *sides)))
 
     @custom_vmap

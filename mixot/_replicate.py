@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mixot._arguments import as_count, check_key
 from mixot._arrays import is_concrete
+from mixot._platform import tracing_for
 from mixot.batching import widths
 from mixot.batching.chunks import batch_indices
 from mixot.batching.cluster import Cluster
@@ -49,12 +50,13 @@ def replicate(
     check_key(key)
     count, cluster = as_count(count, "count"), Cluster.of(devices)
     width = None if batch_size is None else as_count(batch_size, "batch_size")
-    traced = trace(fn, key)
+    with tracing_for(cluster.device):
+        traced = trace(fn, key)
     # Inside `jit`, an operation on a concrete key is traced too.
     transformed = not is_concrete(jax.random.key_data(key), traced.constants)
     # Within a mesh the devices share each replicate's rows instead.
     if transformed or not jax.sharding.get_abstract_mesh().empty:
-        budget = widths.memory_budget(cluster.mesh.devices[0])
+        budget = widths.memory_budget(cluster.device)
         width = width or widths.default_width(traced.replicates, count, budget)
         return traced.assemble(_run_traced(traced, key, count, width))
     with progress_bar(count, progress) as bar:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from mixot._arguments import as_count, check_key
+from mixot._arguments import as_count, as_size, check_key
 from mixot._arrays import is_concrete
 from mixot.batching.chunks import KEPT_CHUNK_PROGRAMS
 from mixot.batching.cluster import Cluster
@@ -61,7 +61,7 @@ def study(
             "study shares its replicates among devices=. Call it outside jax.set_mesh."
         )
     width = None if batch_size is None else as_count(batch_size, "batch_size")
-    count, cluster = as_count(replicates, "replicates"), Cluster.of(devices)
+    count, cluster = as_size(replicates, "replicates"), Cluster.of(devices)
     design = Design(experiment, read_factors(factors), key, count, width, cluster)
     cells = cells_of(read_sizes(sizes), design.factors)
     directory = None if checkpoint is None else as_directory(checkpoint)
@@ -82,10 +82,17 @@ def _jobs(design: Design, cells: list[Cell], parts: list[Part]) -> list[Job]:
     for part in parts:
         design.admit(part)
         stored.setdefault(part.cell.identity, []).append(part)
-    if not any(cell.identity in stored for cell in cells):
-        # New sizes alone: an old one shows whether the experiment is the same.
-        for own in [own for own in stored.values() if design.can_run(own[0].cell)][:1]:
+    # Each old line of the grid is checked: at a size that both have, or else at an old one.
+    checked = {cell.identity[1] for cell in cells if cell.identity in stored}
+    for (_, labels), own in stored.items():
+        if labels not in checked and design.can_run(own[0].cell):
             Job(design, own[0].cell).resume(own)
+            checked.add(labels)
+    if stored and not checked:
+        raise ValueError(
+            f"The checkpoint has none of this study's labels, so it may be another's. Include one "
+            f"of its cells, such as {parts[0].cell}, or give this study another directory."
+        )
     jobs, started = [], 0
     for cell in cells:
         jobs.append(job := Job(design, cell))
@@ -104,10 +111,9 @@ def _run(design: Design, jobs: list[Job], directory: Path | None, progress: bool
                 for later in jobs[place : place + _AHEAD]:
                     later.runner.prepare()
                 bar.set_postfix_str(str(job.cell), refresh=False)
-                origin = design.origin(job.runner.digest)
                 for outcomes in job.run(bar.update, in_rounds=directory is not None):
                     if writer is not None:
-                        writer.save(Part(origin, job.cell, outcomes))
+                        writer.save(Part(job.origin, job.cell, outcomes))
         finally:
             if writer is not None:
                 writer.close()

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from mixot._arrays import as_numbers, is_concrete
 from mixot._grouping import Grouping, lay_out
+from mixot._platform import on_cpu
 
 T = TypeVar("T")
 Known = dict[str, Any]
@@ -164,7 +165,7 @@ class Rows(eqx.Module):
             width: About how many numbers it holds for each row.
             shared: Whether, within `jax.set_mesh`, each device takes a share of the rows.
         """
-        budget = 2**18 if jax.default_backend() == "cpu" else 2**26
+        budget = 2**18 if on_cpu() else 2**26
         least, step, grouping = 256, 32, self.grouping
         if grouping is not None:
             least, step, width = 16, 8, width * grouping.width

@@ -242,3 +242,8 @@ def test_the_bar_is_quiet_without_a_terminal(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     mx.replicate(draw, KEY, 50)
     assert "/50" in capsys.readouterr().err
+
+
+def test_keys_whose_draws_depend_on_the_batch_are_refused():
+    with pytest.raises(ValueError, match="threefry"):
+        mx.replicate(draw, jax.random.key(0, impl="rbg"), 4, batch_size=2)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from mixot._platform import default_devices
+
 AXIS = "replicates"
 
 
@@ -23,11 +25,14 @@ class Cluster(NamedTuple):
     def hosts(self) -> int:
         return self.envoys.size
 
+    @property
+    def device(self) -> Any:
+        """The first of this host's."""
+        return self.mesh.devices[0]
+
     @staticmethod
     def of(devices: Sequence[Any] | None) -> "Cluster":
-        if devices is None:
-            chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-            devices = [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
+        devices = default_devices() if devices is None else devices
         if not np.iterable(devices) or not all(isinstance(d, jax.Device) for d in devices):
             raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")
         local = [d for d in dict.fromkeys(devices) if d.process_index == jax.process_index()]

@@ -10,6 +10,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
 from mixot._arrays import select
+from mixot._platform import on_cpu
 
 State = TypeVar("State")
 
@@ -26,7 +27,7 @@ def while_loop(
 
     It has no derivatives. A CPU takes members one by one anyway.
     """
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return jax.lax.while_loop(unfinished, step, state)
     # A batching rule must be given what the functions close over.
     test, body = (jax.make_jaxpr(function)(state) for function in (unfinished, step))

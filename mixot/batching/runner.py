@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from mixot._fingerprint import digest_of
+from mixot._platform import tracing_for
 from mixot.batching import chunks, widths
 from mixot.batching.cluster import Cluster
 from mixot.batching.traced import Traced
@@ -37,7 +38,7 @@ class Runner:
     ):
         self.traced, self.key, self.cluster = traced.with_numbers_as_inputs(), key, cluster
         self._replicates, devices = self.traced.replicates, cluster.mesh.size
-        budget = widths.memory_budget(cluster.mesh.devices[0])
+        budget = widths.memory_budget(cluster.device)
         share = -(-count // (devices * cluster.hosts))
         self.width = width or widths.default_width(self._replicates, share, budget)
         self._budget = None if width else budget
@@ -57,7 +58,8 @@ class Runner:
         if self._prepared is None:
             mesh = self.cluster.mesh
             arguments = chunks.placed((self.traced.constants, self.key), mesh)
-            future = chunks.compile_chunks(self._replicates, self.width, arguments, mesh)
+            with tracing_for(self.cluster.device):
+                future = chunks.compile_chunks(self._replicates, self.width, arguments, mesh)
             self._prepared = arguments, future
         return self._prepared
 

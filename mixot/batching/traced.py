@@ -46,6 +46,11 @@ class Replicates:
 
         if len(indices) == 1:  # `vmap` would run both branches of every `cond`.
             return [jnp.expand_dims(output, 0) for output in one(indices[0])]
+        if "rbg" in str(jax.random.key_impl(key)):
+            raise ValueError(
+                "The draws of an rbg key depend on the batch. Use JAX's default, threefry, or "
+                "batch_size=1."
+            )
         return jax.vmap(one)(indices)
 
 

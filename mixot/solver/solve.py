@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import frozen, replaced
+from mixot._platform import on_cpu
 from mixot.kernels._laplace_location import has_kinks, softened
 from mixot.methods._matching import Matching
 from mixot.solver.descent import Descent, Limits, Point, Stepper, descend, judge
@@ -79,7 +80,7 @@ def solve(problem: Problem, plan: Plan) -> Solution:
     def run(arrays: tuple) -> Solution:
         return _solve(*eqx.combine(arrays, static))
 
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return jax.custom_batching.sequential_vmap(run)(arrays)
     return run(arrays)
 

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mixot._arguments import as_count
+from mixot._arguments import as_size
 
 Label = str | int | float | bool | None
 Factors = dict[str, dict[Label, Any]]
 
 CONVERGED = "converged"
-# The experiment's first argument, and the columns that frames and tables add.
-RESERVED = ("key", "n", "replicate", "mean", "standard_error", "deviation", "replicates", "failed")
+# The experiment's arguments, the columns that frames and tables add, and the options beside labels.
+RESERVED = (
+    *("key", "n", "replicate", "mean", "standard_error", "deviation", "replicates", "failed"),
+    *("keep_failed", "ax", "slope"),
+)
 MAX_CELLS = 100_000
 
 
@@ -67,13 +70,7 @@ def read_sizes(sizes: Any) -> list[int]:
     """Whole numbers, which may be written as floats such as 1e5."""
     if isinstance(sizes, str) or not np.iterable(sizes):
         raise TypeError(f"sizes must be a list of sample sizes such as [100, 1000], not {sizes!r}.")
-    counts = []
-    for size in (np.asarray(size).item() for size in sizes):
-        if isinstance(size, float):
-            if not np.isfinite(size) or abs(size - round(size)) > 1e-12 * abs(size):
-                raise ValueError(f"sizes must be whole numbers, but one is {size}. Round them.")
-            size = round(size)
-        counts.append(as_count(size, "Each of sizes"))
+    counts = [as_size(size, "Each of sizes") for size in sizes]
     if not counts or len(set(counts)) < len(counts):
         raise ValueError(f"sizes must hold at least one size, and each once, not {counts}.")
     return counts

@@ -1,6 +1,8 @@
 """One cell's work: its traced experiment, the replicates that it has, and those that it lacks."""
 
+import functools
 import importlib.metadata
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,14 +14,18 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mixot._arguments import is_typed_key
 from mixot._fingerprint import equations
+from mixot._platform import tracing_for
+from mixot._version import __version__
 from mixot.batching.cluster import Cluster
 from mixot.batching.runner import Advance, Runner
 from mixot.batching.traced import trace
-from mixot.studies.checkpoint import Origin, Part
+from mixot.studies.checkpoint import CheckpointWarning, Origin, Part
 from mixot.studies.grid import Cell, Factors, Outcomes, missing_spans
 
-# Where digests cannot decide, this many replicates are run again, and this share must agree.
-_SPOT_CHECKS, _AGREEING = 32, 0.75
+# These shape a traced program.
+_LIBRARIES = "jax", "equinox", "optax", "numpy"
+# Where digests cannot decide, this many replicates are run again. A few may reach another optimum.
+_SPOT_CHECKS, _AGREEING = 256, 0.97
 
 
 class Design(NamedTuple):
@@ -37,11 +43,10 @@ class Design(NamedTuple):
 
     def origin(self, digest: str = "") -> Origin:
         bits = np.asarray(jax.random.key_data(self.key)).tolist()
-        bits_split = jax.config.values["jax_threefry_partitionable"]
-        software = (
-            f"mixot {importlib.metadata.version('mixot')} with jax {jax.__version__} on "
-            f"{jax.default_backend()}{'' if bits_split else ', with its older random bits'}"
-        )
+        libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES)
+        software = f"mixot {__version__}, {libraries} on {self.cluster.device.platform}"
+        if not jax.config.values["jax_threefry_partitionable"]:
+            software += ", with its older random bits"
         x64 = jnp.result_type(float) == np.float64
         return Origin(f"{jax.random.key_impl(self.key)} {bits}", bool(x64), digest, software)
 
@@ -61,7 +66,8 @@ class Job:
         self.design, self.cell, self.parts = design, cell, list[Outcomes]()
         key = jax.random.fold_in(design.key, cell.n)
         try:
-            traced = trace(self._results, key)
+            with tracing_for(design.cluster.device):
+                traced = trace(self._results, key)
         except Exception as error:
             error.add_note(f"This happened in the study's cell {cell}.")
             raise
@@ -85,40 +91,47 @@ class Job:
                     "entry a name, or use mixot.replicate."
                 )
         self._names = list(results)
+        arrays = (jnp.asarray(results[name]) for name in sorted(results))
         # NumPy's files cannot hold JAX's narrowest floats.
-        return [
-            a.astype(np.float32) if a.dtype.kind == "V" else a
-            for a in map(jnp.asarray, results.values())
-        ]
+        return [a.astype(np.float32) if a.dtype.kind == "V" else a for a in arrays]
+
+    @functools.cached_property
+    def origin(self) -> Origin:
+        return self.design.origin(self.runner.digest)
 
     def resume(self, parts: list[Part]) -> None:
         """Take over stored replicates, once sure that this experiment made them."""
-        if not parts:
-            return
-        own = self.design.origin(self.runner.digest)
-        program = self.runner.traced.replicates.program
-        opaque = any("callback" in e.primitive.name for e in equations(program.jaxpr))
         for origin in dict.fromkeys(part.origin for part in parts):
-            stored = Outcomes.join([part.outcomes for part in parts if part.origin == origin])
-            if origin.software != own.software or (opaque and origin == own):
-                same = self._reproduces(stored)
-            else:
-                same = origin == own and list(stored.values) == self._names
-            if not same:
-                _refuse(f"experiment: the cell {self.cell} has changed since {origin.software}")
+            own = [part.outcomes for part in parts if part.origin == origin]
+            changed = f"experiment: the cell {self.cell} has changed"
+            if any(set(outcomes.values) != set(self._names) for outcomes in own):
+                _refuse(f"{changed} the names of its results")
+            upgraded = origin.software != self.origin.software
+            if not upgraded and origin != self.origin:
+                _refuse(changed)
+            steps = equations(self.runner.traced.replicates.program.jaxpr)
+            opaque = upgraded or any("callback" in step.primitive.name for step in steps)
+            if opaque and (name := self._disagreement(Outcomes.join(own))):
+                _refuse(f"{changed} its {name!r} since {origin.software}")
+            if upgraded:
+                warnings.warn(
+                    f"The checkpoint was made by {origin.software}. A sample of its replicates was "
+                    "run again and agrees, which would miss a slight change to the experiment.",
+                    CheckpointWarning,
+                    stacklevel=4,
+                )
         self.parts += [part.outcomes for part in parts]
 
-    def _reproduces(self, stored: Outcomes) -> bool:
-        start = int(stored.replicates[0])
-        count = np.sum(
-            stored.replicates[:_SPOT_CHECKS]
-            == start + np.arange(_SPOT_CHECKS)[: len(stored.replicates)]
-        )
-        again = self._outcomes(start, self.runner.run(start, start + int(count), lambda _: None))
+    def _disagreement(self, stored: Outcomes) -> str | None:
+        """A result that the first stored replicates do not give again."""
+        first = stored.replicates[:_SPOT_CHECKS]
+        start, count = int(first[0]), int(np.sum(first == first[0] + np.arange(len(first))))
+        again = self._outcomes(start, self.runner.run(start, start + count, lambda _: None))
         self.runner.release()
-        return list(again.values) == list(stored.values) and all(
-            _agree(values, stored.values[name][:count]) for name, values in again.values.items()
+        differing = (
+            n for n, own in again.values.items() if not _agree(own, stored.values[n][:count])
         )
+        return next(differing, None)
 
     @property
     def missing(self) -> list[tuple[int, int]]:
@@ -139,15 +152,16 @@ class Job:
         self.runner.release()
 
     def _outcomes(self, start: int, outputs: list[np.ndarray]) -> Outcomes:
-        values = dict(zip(self._names, outputs, strict=True))
-        return Outcomes(start + np.arange(len(outputs[0])), values)
+        values = dict(zip(sorted(self._names), outputs, strict=True))
+        return Outcomes(start + np.arange(len(outputs[0])), {n: values[n] for n in self._names})
 
 
 def _agree(values: np.ndarray, stored: np.ndarray) -> bool:
     """Whether they differ by rounding and a solver's tolerance, but for another optimum or two."""
     new, old = values.astype(float), stored.astype(float)
-    spread = np.ptp(finite) if len(finite := old[np.isfinite(old)]) else 0
-    close = np.isclose(new, old, rtol=1e-5, atol=1e-3 * spread, equal_nan=True)
+    finite = old[np.isfinite(old)]
+    spread = np.ptp(np.quantile(finite, [0.25, 0.75])) if len(finite) else 0
+    close = np.isclose(new, old, rtol=1e-5, atol=0.01 * spread, equal_nan=True)
     return values.dtype == stored.dtype and close.mean() >= _AGREEING
 
 

@@ -1,5 +1,6 @@
 """What `study` returns."""
 
+import math
 import os
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -168,6 +169,7 @@ class Study:
             if factor not in levels:
                 raise ValueError(f"There is no factor {factor!r}. The study has {list(levels)}.")
             allowed = [given] if isinstance(given, str) or not np.iterable(given) else list(given)
+            allowed = [_matched(label, levels[factor]) for label in allowed]
             if unknown := [label for label in allowed if label not in levels[factor]]:
                 raise ValueError(f"{factor} has no label {unknown[0]!r}. It has {levels[factor]}.")
             chosen = {c: o for c, o in chosen.items() if dict(c.labels, n=c.n)[factor] in allowed}
@@ -180,6 +182,7 @@ class Study:
     ) -> dict[Cell, Estimate]:
         if not isinstance(baseline, dict) or "n" in baseline:
             raise TypeError("baseline must give factors' labels, such as {'method': 'MLE'}.")
+        baseline = {f: _matched(a, self.factors.get(f, [])) for f, a in baseline.items()}
         bases = {cell.identity: own for cell, own in self._select(name, baseline).items()}
         estimates = {}
         for cell, own in self._select(name, {}).items():
@@ -212,6 +215,14 @@ class Study:
         listed = {"n": self.sizes, **self.factors, "results": self.names}
         lines += [f"{name}: {', '.join(map(str, labels))}" for name, labels in listed.items()]
         return "\n  ".join([*lines, self.describe_failures() if self.failed else "None failed."])
+
+
+def _matched(label: Any, labels: list) -> Any:
+    """The label itself, or the one float that differs from it only by rounding."""
+    if isinstance(label, str | None) or label in labels:
+        return label
+    close = [a for a in labels if isinstance(a, float) and math.isclose(a, label, rel_tol=1e-6)]
+    return close[0] if len(close) == 1 else label
 
 
 def _frame(columns: dict[str, np.ndarray], library: Library) -> Any:

@@ -8,6 +8,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, DTypeLike
 
+from mixot._platform import on_cpu
+
 
 def on_host(
     function: Callable[..., Sequence[Any]],
@@ -31,7 +33,7 @@ def on_host(
             np.asarray(buffer)[...] = value
 
     # A CPU can lend its buffers, which takes a tenth of the time of `pure_callback`'s copies.
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return buffer_callback(fill, shapes, vmap_method="broadcast_all")(*arrays)
     return jax.pure_callback(evaluate, shapes, *arrays, vmap_method="broadcast_all")
 

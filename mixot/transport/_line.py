@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mixot._arrays import frozen
+from mixot._platform import on_cpu
 from mixot.transport._ground import Scalar, positive_or_one, power_mean, unscaled
 from mixot.transport._line_on_host import cost_on_host, staircase_on_host
 from mixot.transport._mass import Marginals, discard_rounding
@@ -55,7 +56,7 @@ def line_distance(
 
 
 def _goes_to_host(x: Array, y: Array) -> bool:
-    return len(x) + len(y) > FEW_ATOMS and jax.default_backend() == "cpu"
+    return len(x) + len(y) > FEW_ATOMS and on_cpu()
 
 
 def _from_plan(

@@ -21,6 +21,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from mixot._arrays import matmul
+from mixot._platform import on_cpu
 from mixot.transport._mass import Marginals, discard_rounding
 
 WORD = 32
@@ -94,7 +95,7 @@ def simplex_basis(
     def solve_all(a: Array, b: Array, ground: Array) -> SimplexBasis:
         count = len(ground)
         lanes = max(count, 1)
-        if jax.default_backend() == "cpu":
+        if on_cpu():
             fitting = max(1, min(BLOCK_LANES, BLOCK_CELLS // math.prod(ground.shape[1:])))
             lanes = min(lanes, 1 << (fitting.bit_length() - 1))
 

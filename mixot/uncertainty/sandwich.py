@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from mixot._arrays import cast, diagonal, frozen, replaced
+from mixot._platform import on_cpu
 from mixot._setup import Request, Setup, measure_at, parameters_of, prepare
 from mixot.data import Rows
 from mixot.solver.descent import Limits
@@ -61,7 +62,7 @@ def _in_weights(fit: "Fit", entries: Entries) -> Callable[[Array], Vector]:
 
 def over_entries(function: Callable, arguments: Array, rows: Rows) -> Array:
     """`function` of each argument: all at once if that takes little memory, or one by one."""
-    budget = 2**16 if jax.default_backend() == "cpu" else 2**24
+    budget = 2**16 if on_cpu() else 2**24
     if len(arguments) * rows.x.size <= budget:
         return jax.vmap(function)(arguments)
     return jax.lax.map(function, arguments)

@@ -65,7 +65,7 @@ def devices(directory):
         "all": values(),
         "wide": values(batch_size=8),
         "last": values(devices=jax.devices()[2:]),
-        "fitted": values(**FITTED),
+        "fitted": values(**FITTED, checkpoint=directory / "fits"),
     }
     np.savez(directory / "found.npz", **found)
 

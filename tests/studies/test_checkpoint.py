@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mixot as mx
-from mixot.studies import checkpoint
+from mixot.studies import checkpoint, jobs
 
 KEY = jax.random.key(0)
 FIRST_FORMAT = Path(__file__).with_name("format_1")
@@ -55,6 +55,7 @@ def by_callback(factor):
         ({"key": jax.random.key(1), "sizes": [5]}, "different key"),
         ({"factors": {"scale": {"a": 1.0001}}}, "different experiment"),
         ({"factors": {"scale": {"a": 2.0}}, "sizes": [5]}, "different experiment"),
+        ({"factors": {"scale": {"b": 1.0}}}, "none of this study's labels"),
         ({"factors": {"scale": ["a"], "table": [1]}}, "whose factors are"),
         ({"experiment": lambda *a, **k: uniform(*a, **k, table=np.arange(2.0))}, "has changed"),
         (
@@ -128,6 +129,29 @@ def test_the_first_format_opens_and_resumes_under_other_software(tmp_path):
     shutil.copytree(FIRST_FORMAT, tmp_path, dirs_exist_ok=True)
     with warnings.catch_warnings(action="error"):
         assert mx.Study.load(tmp_path).to_frame().equals(run(None, sizes=[2], replicates=10))
-    with pytest.raises(ValueError, match="different experiment"):
+    with pytest.raises(ValueError, match="changed its 'u'"):
         run(tmp_path, factors={"scale": {"a": 1.1}})
-    assert run(tmp_path).equals(run(None)) and stored(tmp_path) == 80
+    with pytest.warns(mx.CheckpointWarning, match="made by mixot 0.0"):
+        assert run(tmp_path).equals(run(None)) and stored(tmp_path) == 80
+
+
+def test_a_new_size_checks_every_old_label(tmp_path):
+    run(tmp_path, factors={"scale": {"a": 1.0, "b": 2.0}})
+    with pytest.raises(ValueError, match="scale='b' has changed"):
+        run(tmp_path, sizes=[7], factors={"scale": {"a": 1.0, "b": 3.0}})
+
+
+def test_the_order_of_the_results_is_no_change(tmp_path):
+    first = run(tmp_path)
+    again = run(tmp_path, lambda *a, **k: dict(reversed(uniform(*a, **k).items())), replicates=41)
+    assert again[again["replicate"] < 40].reset_index()[first.columns].equals(first)
+
+
+def test_a_change_in_few_replicates_is_found_after_an_upgrade(tmp_path, monkeypatch):
+    def covers(key, n, scale):
+        return {"covered": abs(jax.random.normal(key)) < scale}
+
+    run(tmp_path, covers, replicates=300, factors={"scale": {"z": 1.96}})
+    monkeypatch.setattr(jobs, "__version__", "99")
+    with pytest.raises(ValueError, match="changed its 'covered'"):
+        run(tmp_path, covers, factors={"scale": {"z": 1.645}})

@@ -68,6 +68,9 @@ def test_three_devices(launch, tmp_path):
     for name in ("all", "wide", "last"):
         np.testing.assert_allclose(found[name], expected, atol=1e-6)
     np.testing.assert_allclose(found["fitted"], fitted, atol=1e-5)
+    # Another process, with other devices, knows the experiment again.
+    resumed = values(**FITTED | {"replicates": 25}, checkpoint=tmp_path / "fits")
+    np.testing.assert_array_equal(resumed[:22], found["fitted"])
 
 
 def test_two_hosts(launch, tmp_path):

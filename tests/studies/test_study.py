@@ -127,7 +127,7 @@ def test_the_batch_size_changes_nothing(dtype):
     [
         ({"sizes": 100}, "list of sample sizes"),
         ({"sizes": [10, 10]}, "each once"),
-        ({"sizes": np.geomspace(10, 100, 3)}, "whole numbers"),
+        ({"sizes": np.geomspace(10, 100, 3)}, "whole number"),
         ({"sizes": [0]}, "at least 1"),
         ({"replicates": 0}, "replicates"),
         ({"key": 0}, "jax.random.key"),
@@ -166,3 +166,9 @@ def test_a_rate_that_means_nothing_is_refused(result, name, labels, cause):
 def test_a_transform_is_pointed_to_replicate():
     with pytest.raises(TypeError, match="replicate"):
         jax.jit(lambda key: run(key=key))(KEY)
+
+
+def test_a_label_is_found_despite_rounding():
+    found = run(replicates=1e2, factors={"shrink": np.linspace(0.1, 0.5, 5)})
+    means = [own.mean for own in found.estimates("error", shrink=[0.1, 0.3], n=10).values()]
+    assert means[1] == pytest.approx(3 * means[0])
