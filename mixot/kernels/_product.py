@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mixot._arrays import replaced, safe_divide
+from mixot._arrays import matmul, replaced, safe_divide
 from mixot._grouping import Grouping
 from mixot.data import GROUPING, Known, Rows, laid_out, ungrouped
 from mixot.domains import Atom
@@ -96,6 +96,11 @@ class Product(GroupKernel):
         """Each group's mean, and its spread if atoms can differ in theirs."""
         mean, variance = _grouping(rows).moments(self.kernel.positions(rows.pooled(), ruler))
         return jnp.concatenate([mean, jnp.sqrt(variance)]) if self.collapses else mean
+
+    def explicable(self, rows: Rows) -> Float[Array, " m"]:
+        """Short groups stray furthest by chance, so they seed less often."""
+        sizes = _grouping(rows).sizes
+        return rows.weights * sizes / (sizes + matmul(sizes, rows.weights))
 
     def start(self, rows: Rows, weights: Float[Array, "s m"], counts: Float[Array, " s"]) -> Atom:
         weights = _grouping(rows).spread(weights)

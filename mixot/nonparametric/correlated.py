@@ -50,7 +50,7 @@ class CorrelatedNormal(Kernel):
 
     def draw(self, key: PRNGKeyArray, atom: Array, known: Known) -> Array:
         noise = jax.random.normal(key, atom.shape, atom.dtype)
-        return atom + solve_triangular(self._whitener(known), noise, lower=True)
+        return atom + _lapack.solve_lower(self._whitener(known), noise[:, None])[:, 0]
 
     def mean_and_variance(self, atom: Array, known: Known) -> tuple[Array, Array]:
         factor = _lapack.solve_lower(self._whitener(known), jnp.eye(len(atom), dtype=atom.dtype))

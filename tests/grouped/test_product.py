@@ -195,6 +195,7 @@ def test_bad_input_is_named(call, error, message):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_the_published_orthodontic_fit():
     if not FOLDER.exists():
         pytest.skip("The published data are absent.")
@@ -208,6 +209,7 @@ def test_the_published_orthodontic_fit():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_traced_groups_give_the_same_fit_and_a_bad_one_spoils_itself(fitted):
     def fit(labels):
         return mx.fit(Groups(GROUPS.x, labels, 60), NORMAL, 2, key=KEY)
@@ -218,6 +220,7 @@ def test_traced_groups_give_the_same_fit_and_a_bad_one_spoils_itself(fitted):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_derivatives_match_finite_differences(x64):
     groups = ragged([1, 2, 3, 4, 300] * 6)
 
@@ -235,6 +238,7 @@ def test_derivatives_match_finite_differences(x64):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_frequencies_are_repeated_groups_and_arrays_are_groups():
     table = np.random.default_rng(0).normal(np.repeat([[-1.0], [1.0]], 20, 0), size=(40, 5))
     weights = np.arange(40) % 3
@@ -256,6 +260,7 @@ def test_the_bootstrap_resamples_groups(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 @pytest.mark.parametrize("name", ["BIC", "ICL", "CrossValidation", "Bootstrap", "Dendrogram"])
 def test_groups_reveal_atoms_that_single_rows_hide(name):
     groups = ragged([10, 20, 90] * 40, means=(-0.9, 0.0, 0.9), deviations=(1.0,) * 3)
@@ -264,6 +269,7 @@ def test_groups_reveal_atoms_that_single_rows_hide(name):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 @pytest.mark.parametrize("covariance", ["tied", "full"])
 def test_em_weighs_each_group_by_its_rows(covariance, x64):
     """With atoms far apart the answer is the moments of each atom's rows."""
@@ -281,6 +287,7 @@ def test_em_weighs_each_group_by_its_rows(covariance, x64):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 @pytest.mark.parametrize(
     ("kernel", "atoms", "known"),
     [
@@ -315,6 +322,7 @@ def test_other_kernels_reach_the_optimum_near_the_truth(kernel, atoms, known):
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimised
 def test_the_npmle_of_other_kernels_leaves_nothing_to_gain():
     rng = np.random.default_rng(0)
     labels = np.repeat(np.arange(700), [*rng.integers(1, 6, 699), 3000])
@@ -336,3 +344,32 @@ def test_the_npmle_of_other_kernels_leaves_nothing_to_gain():
 
     grid = {"mean": mean.ravel(), "variance": variance.ravel()}
     assert largest_gradient(groups, mx.npmle(groups, NORMAL), of_normals, grid) < 2e-3
+
+
+@pytest.mark.slow
+def test_documents_are_clustered_over_a_vocabulary():
+    """Topics on long documents are told apart surely, so each atom is its documents' shares."""
+    rng = np.random.default_rng(0)
+    topics, own = rng.dirichlet(np.full(500, 0.1), 3), rng.integers(3, size=90)
+    counts = rng.multinomial(rng.integers(60, 200, 90), topics[own])
+    kernel, documents = kernels.Product(kernels.Categorical(500)), Groups.from_counts(counts)
+    fit = mx.fit(documents, kernel, 3, key=KEY)
+    found = np.asarray(fit.mixture.responsibilities(documents)).argmax(1)
+    assert len(set(zip(found, own, strict=True))) == 3
+    totals = np.array([counts[found == j].sum(0) for j in range(3)])
+    np.testing.assert_allclose(fit.measure.atoms, totals / totals.sum(1)[:, None], atol=1e-5)
+
+    one = mx.Mixture(kernel, mx.MixingMeasure([1.0], topics[:1])).sample(KEY, 1, sizes=50_000)
+    shares = np.bincount(np.asarray(one[0], int), minlength=500) / 50_000
+    np.testing.assert_allclose(shares, topics[0], atol=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_repeated_rows_and_groups_are_redrawn_one_by_one():
+    """With one atom the error of a rate is that of all the rows' mean."""
+    groups = Groups([1, 3, 2, 0, 4], [0, 0, 1, 2, 2], repeats=[20, 10, 5, 1, 14])
+    fit = mx.fit(groups, kernels.Product(kernels.Poisson()), 1, key=KEY, weights=[2, 1, 3])
+    refits = mx.bootstrap(fit, KEY, 1000, kind="parametric")
+    np.testing.assert_allclose(fit.measure.atoms, 278 / 110, rtol=1e-5)
+    np.testing.assert_allclose(refits.standard_errors.atoms, 278**0.5 / 110, rtol=0.08)

@@ -343,3 +343,15 @@ def test_after_selection_the_error_falls_at_the_root_n_rate(criterion):
     slope = np.polyfit(np.log(sizes), np.log(errors.mean(0)), 1)[0]
     print("slope", slope)
     assert abs(slope + 0.5) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_traced_frequencies_that_cannot_be_simulated_are_refused():
+    x = np.random.default_rng(0).poisson(np.repeat([1, 20], 30))
+
+    def chosen(weights):
+        options = {"criterion": mx.order.Bootstrap(draws=19), "weights": weights}
+        return mx.select_order(x, mx.kernels.Poisson(), 2, key=jax.random.key(0), **options).k
+
+    assert jax.vmap(chosen)(np.array([[1.0] * 60, [50.0] * 60])).tolist() == [2, 0]
