@@ -121,3 +121,22 @@ def test_rows_outside_the_support_are_impossible():
 def test_atoms_outside_the_kernels_domain_are_refused(kernel, atoms, cause):
     with pytest.raises(ValueError, match=cause):
         mx.Mixture(kernel, mx.MixingMeasure([1], atoms))
+
+
+def test_many_rows_of_full_normals_are_compiled_right(x64):
+    """Some releases of jaxlib return garbage for a large product that is summed at once."""
+    kernel, truth = model("full")
+    means, covariances = (np.asarray(truth.atoms[name]) for name in ("mean", "covariance"))
+    x = np.random.default_rng(0).normal(size=(20_000, 2))
+
+    def logs(shift):
+        atoms = {"mean": means + shift, "covariance": covariances * (1 + shift)}
+        return kernel.log_densities(atoms, x, {})
+
+    def expected(shift):
+        laws = zip(means + shift, covariances * (1 + shift), strict=True)
+        return np.array([stats.multivariate_normal(*law).logpdf(x) for law in laws])
+
+    values, slopes = jax.jit(lambda shift: jax.jvp(logs, (shift,), (1.0,)))(0.0)
+    np.testing.assert_allclose(values, expected(0), atol=1e-9)
+    np.testing.assert_allclose(slopes, (expected(1e-6) - expected(-1e-6)) / 2e-6, atol=1e-5)
