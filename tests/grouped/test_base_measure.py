@@ -57,6 +57,13 @@ def test_the_density_matches_brute_force(alpha, weights, dtype):
     np.testing.assert_allclose(found, enumerated(TINY, weights, ATOMS, alpha), atol=tolerance)
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_array_of_short_groups_matches_brute_force(size):
+    groups = Groups.from_array(TINY.x[:12].reshape(-1, size))
+    found = grouped.log_density(groups, LOCATION, mx.MixingMeasure(WEIGHTS, ATOMS), 0.7)
+    np.testing.assert_allclose(found, enumerated(groups, WEIGHTS, ATOMS, 0.7), atol=1e-5)
+
+
 def test_the_ends_of_alpha_are_products_and_independent_rows():
     G, logs = mx.MixingMeasure(WEIGHTS, ATOMS), stats.norm.logpdf(TINY.x, ATOMS[:, None])
     sums = np.array([np.bincount(TINY.labels, row) for row in logs])

@@ -373,3 +373,16 @@ def test_repeated_rows_and_groups_are_redrawn_one_by_one():
     refits = mx.bootstrap(fit, KEY, 1000, kind="parametric")
     np.testing.assert_allclose(fit.measure.atoms, 278 / 110, rtol=1e-5)
     np.testing.assert_allclose(refits.standard_errors.atoms, 278**0.5 / 110, rtol=0.08)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_trial_centres_reach_the_likelihood_that_flexmix_does():
+    """The value is the best of 20 starts of flexmix 2.3-18, with `| centre`."""
+    if not FOLDER.exists():
+        pytest.skip("The published data are absent.")
+    frame = pd.read_csv(FOLDER / "betablocker.csv")
+    known = {"covariates": frame["treated"], "trials": frame["patients"]}
+    kernel = kernels.Product(kernels.Regression(kernels.Binomial()))
+    fit = mx.fit(Groups(frame["deaths"], frame["centre"]), kernel, 3, key=KEY, known=known)
+    assert fit.log_likelihood == pytest.approx(-158.3095, abs=2e-3)
