@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import dawsn, log_ndtr, ndtr
+from jax.scipy.special import log_ndtr, ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot._arrays import select
@@ -15,7 +15,7 @@ from mixot.kernels._family import Family
 from mixot.kernels._gaussian import saturate
 from mixot.kernels._guesses import set_moments
 from mixot.kernels._line import Line, legendre
-from mixot.kernels._special import LOG_2PI
+from mixot.kernels._special import LOG_2PI, dawson
 
 # E|Z| for a standard normal Z.
 _HALF_MEAN = math.sqrt(2 / math.pi)
@@ -76,7 +76,7 @@ class SkewNormal(Family):
     def characteristic(self, w: Array, atom: Atom, known: Known) -> Array:
         location, half, symmetric = self._parts(atom)
         u = w * half / math.sqrt(2)
-        of_half = jnp.exp(-(u**2)) + 2j / math.sqrt(math.pi) * dawsn(u)
+        of_half = jnp.exp(-(u**2)) + 2j / math.sqrt(math.pi) * dawson(u)
         return of_half * jnp.exp(1j * w * location - (w * symmetric) ** 2 / 2)
 
     def rkhs_mean(self, bandwidth: Array, x: Array, atom: Atom, known: Known) -> Scalar:

@@ -68,3 +68,11 @@ def beta_line(a: Array, b: Array) -> Line:
         return peak - successes - b * deviance(jax.nn.log_sigmoid(-z) + jnp.log1p(a / b))
 
     return Line(log_density, jnp.log(a / b), jax.lax.rsqrt(jnp.maximum(precision, 1)))
+
+
+def dawson(x: Array) -> Array:
+    """Dawson's integral, by Rybicki's sum over the odd multiples of 1/4 near x."""
+    centre = jax.lax.stop_gradient(2 * jnp.round(2 * x))[..., None]
+    odd = jnp.arange(-27, 28, 2, dtype=x.dtype)
+    terms = jnp.exp(-((x[..., None] - centre / 4 - odd / 4) ** 2)) / (centre + odd)
+    return terms.sum(-1) / math.sqrt(math.pi)

@@ -40,7 +40,7 @@ class Threshold(Criterion):
     scale: Array
 
     compares_kernels = False
-    simulates = True
+    simulates = property(lambda self: self.threshold is None)  # pyright: ignore
 
     def __init__(self, threshold: ArrayLike | None = None, *, scale: ArrayLike = 1.0):
         self.threshold = None if threshold is None else as_numbers(threshold, "threshold")
