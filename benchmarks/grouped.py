@@ -31,7 +31,6 @@ LINES = {"intercept": [-0.5, 0.0, 0.5], "slopes": [[0.5], [-0.3], [0.2]], "varia
 # The groups, the data sets, the model, and flexmix's formula and family.
 PRODUCTS = {
     "normal": (200, 10, *NORMALS, "y ~ 1", "gaussian"),
-    "normal, many": (2000, 2, *NORMALS, "y ~ 1", "gaussian"),
     "Poisson": (200, 10, kernels.Poisson(), [2.0, 3.0, 4.5], "y ~ 1", "poisson"),
     "regression": (200, 10, kernels.Regression(), LINES, "y ~ z", "gaussian"),
 }
@@ -98,7 +97,7 @@ def multilevel_by_pot(x, k, clusters):
     m, uniform = len(x), np.full(x.shape[1], 1 / x.shape[1])
 
     def quantised(points, mass):
-        model = KMeans(k, n_init=4, random_state=0).fit(points, sample_weight=mass)
+        model = KMeans(k, n_init=8, random_state=0).fit(points, sample_weight=mass)
         return np.bincount(model.labels_, mass, k) / mass.sum(), model.cluster_centers_
 
     def squared(G, H):

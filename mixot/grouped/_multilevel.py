@@ -76,7 +76,7 @@ def multilevel_means(
     centre_atoms: int | None = None,
     shared: bool = False,
     pull: ArrayLike | None = None,
-    starts: int = 4,
+    starts: int = 8,
     max_steps: int = 100,
 ) -> MultilevelMeans:
     """Sum up each group by at most k atoms, and cluster the groups by those measures.
@@ -247,7 +247,7 @@ def _start(
     directions /= jnp.linalg.norm(directions, axis=0)
     points = jax.vmap(jax.vmap(_quantiles, (None, 1)))(weights, matmul(atoms, directions))
     points, each = points.reshape(len(points), -1), jnp.ones_like(weights[:, 0])
-    middles = k_means(grouping, points, each, sizes.clusters, 4 * sizes.starts)[1]
+    middles = k_means(grouping, points, each, sizes.clusters, 2 * sizes.starts)[1]
     clusters = squared_distances(middles, points).argmin(0).astype(jnp.int32)
 
     def of_cluster(cluster: Array) -> tuple[Array, Array]:
