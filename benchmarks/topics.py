@@ -66,9 +66,9 @@ def tomotopy_path(train: np.ndarray, test: np.ndarray, k: int | None, seed: int)
             weights = np.array([document.get_topic_dist() for document in model.docs])[:, live]
             if not k:
                 # Its HDP leaves the prior out of a document's weights, which would be unfair.
-                tables = topics_share = model.get_count_by_topics()[live]
+                counts = np.array(model.get_count_by_topics())[live]
                 weights = (
-                    weights * train.sum(1)[:, None] + model.alpha * topics_share / tables.sum()
+                    weights * train.sum(1)[:, None] + model.alpha * counts / counts.sum()
                 )
             path.append((seconds, perplexity(test, weights / weights.sum(1)[:, None], topics)))
     return np.array(path)

@@ -7,7 +7,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot._programs import bounded_jit
 from mixot.bayes._random import choose, fast_key, log_dirichlet
-from mixot.bayes.sampler.model import finite
+from mixot.bayes.atoms import AtomPrior
+from mixot.bayes.sampler.model import log_densities
 from mixot.data import Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure
@@ -20,7 +21,7 @@ _BLOCK = 2**18
 
 @bounded_jit
 def impute(
-    key: PRNGKeyArray, kernel: Kernel, base: MixingMeasure, alpha: Array, rows: Rows
+    key: PRNGKeyArray, kernel: Kernel, law: AtomPrior, base: MixingMeasure, alpha: Array, rows: Rows
 ) -> tuple[Float[Array, "draws k"], Float[Array, " draws"]]:
     """For each draw, the group's weights and the log of an unbiased estimate of its density.
 
@@ -31,7 +32,7 @@ def impute(
     def for_draw(draw: tuple[PRNGKeyArray, MixingMeasure, Array]) -> tuple[Array, Array]:
         key, base, alpha = draw
         dealing, choosing, sweeping, last = jax.random.split(key, 4)
-        logs = finite(kernel.log_densities(base.atoms, rows.x, rows.known)).T
+        logs = log_densities(kernel, law, law.to_states(base.atoms), rows).T
 
         def deal(urn: Array, row: tuple) -> tuple[Array, Array]:
             key, own, weight = row

@@ -24,7 +24,7 @@ from mixot.bayes.priors import (
     MixtureOfFiniteMixtures,
 )
 from mixot.bayes.sampler.chain import Record, Task, run_chain
-from mixot.groups import read_groups
+from mixot.groups import Groups, read_groups
 from mixot.kernels import Kernel, Product
 from mixot.status import ConvergenceWarning, Status, positive_integer
 
@@ -183,7 +183,11 @@ def _read(
         if weights is not None:
             raise TypeError("Groups carry their own frequencies: give Groups(..., repeats=).")
         groups, known = read_groups(x, known)
-        rows, index, valid = single_rows(groups.x, kernel, groups.repeats, known, "repeats")
+        repeats = groups.repeats
+        if not isinstance(x, Groups):
+            # In an array of groups, a row of NaN is no row.
+            repeats = (groups.x == groups.x).reshape(len(groups.x), -1).any(1)
+        rows, index, valid = single_rows(groups.x, kernel, repeats, known, "repeats")
         labels, count, valid = groups.labels[index], groups.count, valid & groups.valid
         names = None if groups.names == tuple(range(count)) else groups.names
     else:

@@ -121,7 +121,7 @@ def topics(
     corpus, count, levels, readable = _read_corpus(documents, levels)
     limits, sound = read_limits(tolerance, max_steps, corpus.counts.dtype, MLE(), None)
     sound &= prior.validate()
-    prior, corpus, tolerance = frozen(cast((prior, corpus, limits.tolerance), corpus.counts.dtype))
+    prior, corpus, least = frozen(cast((prior, corpus, limits.tolerance), corpus.counts.dtype))
     rounds = jnp.ceil(jnp.minimum(limits.max_steps, 2**30) / ROUND).astype(jnp.int32)
 
     tried = _TRUNCATIONS if fixed is None else (fixed,)
@@ -132,7 +132,7 @@ def topics(
         )
     crowded = False
     for slots in (slots for slots in tried if len(corpus.counts) * slots <= MAX_SHARES):
-        found = infer(key, corpus, count, levels, prior, slots, rounds, tolerance)
+        found = infer(key, corpus, count, levels, prior, slots, rounds, least)
         result = _result(*found, readable, sound)
         crowded = k is None and is_concrete(result) and result.base.order > _CROWDED * slots
         if not crowded:

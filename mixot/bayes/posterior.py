@@ -23,7 +23,7 @@ from mixot.measure import MixingMeasure, assemble, conform
 from mixot.mixture import Mixture
 from mixot.status import Status
 from mixot.transport._batches import flattened
-from mixot.transport._named_costs import CostLike
+from mixot.transport._named_costs import CostLike, as_cost
 from mixot.transport._voronoi import _cells as nearest_centres
 from mixot.uncertainty.calls import read_level
 
@@ -43,7 +43,7 @@ class Ball(eqx.Module):
     center: MixingMeasure
     radius: Float[Array, ""]
     r: float = eqx.field(static=True)
-    cost: CostLike = eqx.field(static=True)
+    cost: transport.Cost
 
     def contains(self, G: MixingMeasure) -> Bool[Array, "*batch"]:
         return transport.wasserstein(G, self.center, self.r, cost=self.cost) <= self.radius
@@ -113,7 +113,7 @@ class Posterior(eqx.Module):
         level = read_level(level)
         center = self.estimate(r, cost=cost) if center is None else center
         distances = transport.wasserstein(self.measure, center, r, cost=cost)
-        return Ball(center, jnp.quantile(distances, level), r, cost)
+        return Ball(center, jnp.quantile(distances, level), r, as_cost(cost, center, center))
 
     def _spaced(self, count: int) -> MixingMeasure:
         draws = flattened(self.measure)
@@ -249,7 +249,8 @@ class HierarchicalPosterior(Posterior):
         if rows.x.shape[1:] != (shape := self.mixture.row_shape):
             raise ValueError(f"Rows must have shape {shape}, not {rows.x.shape[1:]}.")
         kernel, rows = cast((self.kernel, rows), self.alpha.dtype)
-        drawn = impute(key, kernel, flattened(self.measure), self.alpha.ravel(), rows)
+        law: Any = self.prior.base.atoms  # pyright: ignore[reportAttributeAccessIssue]
+        drawn = impute(key, kernel, law, flattened(self.measure), self.alpha.ravel(), rows)
         weights, logs = (jnp.where(valid, a, jnp.nan) for a in drawn)
         return weights.reshape(self.measure.weights.shape), logs
 

@@ -147,6 +147,12 @@ def test_a_new_group_against_every_labelling_of_its_rows():
     assert abs(left_mass(found.new_group(KEY)).mean() - left_mass(found.base).mean()) < 0.06
 
 
+def test_an_array_with_gaps_is_the_same_as_groups():
+    table = np.full((3, 65), np.nan)
+    table[np.arange(65) < [[25], [30], [65]]] = X
+    np.testing.assert_array_equal(bayes.hdp(table, UNIT, **SHORT).alpha, grouped().alpha)
+
+
 def test_groups_of_five_rows_still_sum_to_one_after_ten_thousand_sweeps():
     groups = mx.Groups(X[::8], np.arange(15) // 5)
     found = bayes.hdp(groups, UNIT, **SHORT | {"chains": 1, "thin": 33})
@@ -250,6 +256,27 @@ def test_a_finite_posterior_is_as_wide_as_the_standard_errors():
     assert np.all(abs(atoms.mean(0) - fit.measure.atoms) < 0.2 * errors)
     np.testing.assert_allclose(atoms.std(0), errors, rtol=0.12)
     assert mx.wasserstein(found.estimate(k=2), fit.measure) < 0.03
+
+
+@slow
+def test_censored_rows_against_quadrature():
+    lower = np.floor(X[:12] / 2) * 2
+    found = bayes.finite(mx.Intervals(lower, lower + 2), UNIT, 1, **SHORT)
+    grid, prior = np.linspace(-8, 0, 2001), found.prior.atoms
+    masses = stats.norm.cdf(lower[:, None] + 2, grid) - stats.norm.cdf(lower[:, None], grid)
+    cdf = np.cumsum(masses.prod(0) * stats.norm.pdf(grid, prior.mean, prior.scale))
+    draws = np.ravel(found.measure.atoms[:, ::3])
+    assert stats.kstest(draws, lambda t: np.interp(t, grid, cdf / cdf[-1])).pvalue > 0.001
+
+
+@slow
+def test_correlated_rows_with_missing_cells():
+    kernel, truth = model("full")
+    x = draw(kernel, truth, 100)
+    x[::7, 0] = x[3::7, 1] = np.nan
+    found = bayes.dp(x, kernel, key=KEY, chains=1, draws=100, warmup=100)
+    assert isinstance(found.prior.atoms, bayes.Transformed)
+    assert abs(found.log_likelihood.mean() - mx.Mixture(kernel, truth).log_prob(x).sum()) < 12
 
 
 @slow

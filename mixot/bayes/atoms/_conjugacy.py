@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from mixot import kernels
-from mixot._arrays import weighted_quantile_rows
+from mixot._arrays import matmul, weighted_quantile_rows
 from mixot.bayes._cells import Cells
 from mixot.bayes.atoms._base import AtomPrior, ConjugatePrior, States
 from mixot.bayes.atoms._columns import Columns
@@ -29,14 +29,14 @@ class Conjugacy:
         statistics: `statistics(kernel, prior, rows, cells)` is what the law's `given` takes, for
             each cluster. `cells.sum(values)` adds a value for each row within clusters.
         holds: `holds(kernel, prior, rows)` says whether the update is right for such rows.
-        log_densities: `log_densities(states, rows)`, where that beats the kernel's own.
+        log_densities: `log_densities(kernel, states, rows)`, where that beats the kernel's own.
     """
 
     law: type[ConjugatePrior]
     default: Callable[[Any, Rows], AtomPrior | None]
     statistics: Callable[[Any, Any, Rows, Cells], PyTree]
     holds: Callable[[Any, Any, Rows], bool] = lambda kernel, prior, rows: True
-    log_densities: Callable[[States, Rows], Float[Array, "k n"]] | None = None
+    log_densities: Callable[[Any, States, Rows], Float[Array, "k n"]] | None = None
 
 
 _REGISTRY: dict[type[Kernel], Conjugacy] = {}
@@ -149,7 +149,7 @@ def _successes(kernel: Any, prior: Beta, rows: Rows, cells: Cells) -> tuple[Arra
     return cells.sum(successes), cells.sum(failures)
 
 
-def sparse_dirichlet(kernel: Kernel, rows: Rows) -> Dirichlet:
+def _sparse_dirichlet(kernel: Kernel, rows: Rows) -> Dirichlet:
     """Flat for two outcomes, and sparse for a vocabulary."""
     outcomes = kernel.domain(rows.x.shape[1:]).parts[0].shape[-1]
     return Dirichlet(min(1.0, (2 / outcomes) ** 0.5))
@@ -163,22 +163,32 @@ def _code_counts(kernel: Kernel, prior: Dirichlet, rows: Rows, cells: Cells) -> 
     return counts.reshape(cells.count, *prior.concentration.shape)
 
 
-def _look_up(states: Array, rows: Rows) -> Float[Array, "k n"]:
+def _look_up(kernel: Kernel, states: Array, rows: Rows) -> Float[Array, "k n"]:
     codes = rows.x.astype(jnp.int32)
     if codes.ndim == 1:
         return states[:, codes]
     return observed_only(states[:, jnp.arange(rows.columns), codes], rows.known).sum(2)
 
 
+def _by_counts(kernel: kernels.Multinomial, states: Array, rows: Rows) -> Float[Array, "k n"]:
+    """The kernel's own would round up the small probabilities of a large vocabulary."""
+    return matmul(states, rows.x.T) + kernel.log_arrangements(rows.x)
+
+
 for _kernel in (kernels.Binomial, kernels.Bernoulli):
     register(_kernel, Conjugacy(Beta, lambda kernel, rows: Beta(1.0, 1.0), _successes))
 register(
     kernels.Categorical,
-    Conjugacy(Dirichlet, sparse_dirichlet, _code_counts, log_densities=_look_up),
+    Conjugacy(Dirichlet, _sparse_dirichlet, _code_counts, log_densities=_look_up),
 )
 register(
     kernels.Multinomial,
-    Conjugacy(Dirichlet, sparse_dirichlet, lambda kernel, prior, rows, cells: cells.sum(rows.x)),
+    Conjugacy(
+        Dirichlet,
+        _sparse_dirichlet,
+        lambda kernel, prior, rows, cells: cells.sum(rows.x),
+        log_densities=_by_counts,
+    ),
 )
 
 

@@ -50,14 +50,20 @@ class Model(NamedTuple):
         return Model(kernel, law, rows, conjugacy, jnp.where(ruler > 0, ruler, 1))
 
     def log_densities(self, states: States) -> Float[Array, "k n"]:
-        if self.conjugacy is not None and self.conjugacy.log_densities is not None:
-            return self.conjugacy.log_densities(states, self.rows)
-        atoms = self.law.to_atoms(states)
-        return finite(self.kernel.log_densities(atoms, self.rows.x, self.rows.known))
+        return log_densities(self.kernel, self.law, states, self.rows)
 
     def statistics(self, cells: Cells) -> PyTree:
         assert self.conjugacy is not None
         return self.conjugacy.statistics(self.kernel, self.law, self.rows, cells)
+
+
+def log_densities(
+    kernel: Kernel, law: AtomPrior, states: States, rows: Rows
+) -> Float[Array, "k n"]:
+    conjugacy = conjugacy_of(kernel, law, rows)
+    if conjugacy is not None and conjugacy.log_densities is not None:
+        return finite(conjugacy.log_densities(kernel, states, rows))
+    return finite(kernel.log_densities(law.to_atoms(states), rows.x, rows.known))
 
 
 def finite(logs: Array) -> Array:
