@@ -67,9 +67,7 @@ def tomotopy_path(train: np.ndarray, test: np.ndarray, k: int | None, seed: int)
             if not k:
                 # Its HDP leaves the prior out of a document's weights, which would be unfair.
                 counts = np.array(model.get_count_by_topics())[live]
-                weights = (
-                    weights * train.sum(1)[:, None] + model.alpha * counts / counts.sum()
-                )
+                weights = weights * train.sum(1)[:, None] + model.alpha * counts / counts.sum()
             path.append((seconds, perplexity(test, weights / weights.sum(1)[:, None], topics)))
     return np.array(path)
 

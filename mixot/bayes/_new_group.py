@@ -6,7 +6,8 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mixot._programs import bounded_jit
-from mixot.bayes._random import choose, fast_key, log_dirichlet
+from mixot.bayes._random import choose, log_dirichlet
+from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import AtomPrior
 from mixot.bayes.sampler.model import log_densities
 from mixot.data import Rows

@@ -1,52 +1,14 @@
 """Random draws that are quick on a CPU, and stay finite for the smallest concentrations."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import define_prng_impl
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 # Finite, so that differences of logarithms are never NaN, and safe to add a million times.
 LOG_ZERO = -1e30
-
-
-def _apart(function: Callable[[PRNGKeyArray], Array], data: Array) -> Array:
-    """`function` of a Philox key, behind a branch that XLA cannot fuse across.
-
-    It would otherwise copy the whole chain of hashes into every user, and compile ten times more.
-    """
-
-    def run(data: Array) -> Array:
-        return function(jax.random.wrap_key_data(data, impl="philox4x32"))
-
-    like = jax.eval_shape(run, data)
-    always = jax.lax.optimization_barrier(jnp.array(True))
-    return jax.lax.cond(always, run, lambda _: jnp.zeros(like.shape, like.dtype), data)
-
-
-_PHILOX = define_prng_impl(
-    key_shape=(2,),
-    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl="philox4x32")),
-    split=lambda data, shape: _apart(
-        lambda key: jax.random.key_data(jax.random.split(key, shape)), data
-    ),
-    fold_in=lambda data, number: _apart(
-        lambda key: jax.random.key_data(jax.random.fold_in(key, number)), data
-    ),
-    random_bits=lambda data, width, shape: _apart(
-        lambda key: jax.random.bits(key, shape, f"uint{width}"), data
-    ),
-    name="mixot_philox",
-    tag="mxph",
-)
-
-
-def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
-    """A key for Philox, which on a CPU is three times as fast as JAX's default."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_PHILOX)
 
 
 def index_below(key: PRNGKeyArray, count: int | Array, shape: tuple[int, ...] = ()) -> Array:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mixot._arrays import matmul, safe_divide
 from mixot._programs import bounded_jit
 from mixot.bayes._concentration import Concentration, Scalar
-from mixot.bayes._random import fast_key
+from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import Dirichlet, Gamma
 from mixot.bayes.priors import DirichletProcess, Hierarchy
 

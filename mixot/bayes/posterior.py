@@ -15,8 +15,9 @@ from mixot._arrays import cast, is_concrete, replaced
 from mixot._optional import optional
 from mixot.bayes import _diagnostics
 from mixot.bayes._new_group import impute
-from mixot.bayes._random import fast_key, log_dirichlet
+from mixot.bayes._random import log_dirichlet
 from mixot.bayes._rows import single_rows
+from mixot.bayes._threefry import fast_key
 from mixot.bayes.priors import Hierarchy, MeasurePrior
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, assemble, conform

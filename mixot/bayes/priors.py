@@ -15,7 +15,8 @@ from mixot._arrays import MASS_TOLERANCE, as_numbers, is_concrete
 from mixot._programs import bounded_jit
 from mixot.bayes import _concentration
 from mixot.bayes._concentration import Concentration, Scalar, read_concentration
-from mixot.bayes._random import choose, fast_key, log_dirichlet
+from mixot.bayes._random import choose, log_dirichlet
+from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import AtomPrior, Gamma
 from mixot.measure import MixingMeasure, assemble
 from mixot.status import positive_integer, require

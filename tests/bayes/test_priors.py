@@ -5,7 +5,8 @@ from scipy import special, stats
 
 import mixot as mx
 from mixot import bayes
-from mixot.bayes._random import fast_key, log_gamma
+from mixot.bayes._random import log_gamma
+from mixot.bayes._threefry import fast_key
 
 KEY, KEYS = jax.random.key(0), jax.random.split(jax.random.key(1), 4000)
 STANDARD = bayes.Normal(0, 1)
@@ -13,6 +14,15 @@ STANDARD = bayes.Normal(0, 1)
 
 def assert_law(draws, law):
     assert stats.kstest(np.asarray(draws, float), law.cdf).pvalue > 0.001
+
+
+def test_the_unrolled_generator_gives_the_bits_of_the_default_one(dtype):
+    def draws(key):
+        return jax.random.uniform(jax.random.fold_in(jax.random.split(key, 3)[2], 7), (2, 9), dtype)
+
+    ours = fast_key(KEY)
+    default = jax.random.wrap_key_data(jax.random.key_data(ours), impl="threefry2x32")
+    np.testing.assert_array_equal(jax.jit(draws)(ours), draws(default))
 
 
 def test_gamma_draws_of_any_shape(dtype):

@@ -10,8 +10,9 @@ from mixot._programs import bounded_jit
 from mixot.bayes import _concentration
 from mixot.bayes._cells import Cells
 from mixot.bayes._concentration import Scalar
-from mixot.bayes._random import fast_key, index_below, log_gamma
+from mixot.bayes._random import index_below, log_gamma
 from mixot.bayes._starts import nearest_seeds, rough_atoms
+from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import AtomPrior, ConjugatePrior
 from mixot.bayes.atoms._base import States
 from mixot.bayes.priors import Hierarchy, MeasurePrior, Weights

@@ -9,7 +9,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
 from mixot.bayes._cells import Cells
-from mixot.bayes._random import LOG_ZERO, fast_key
+from mixot.bayes._random import LOG_ZERO
+from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import AtomPrior, Conjugacy, conjugacy_of
 from mixot.bayes.atoms._base import States
 from mixot.data import Rows
