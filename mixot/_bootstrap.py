@@ -16,13 +16,12 @@ from mixot._programs import bounded_jit
 from mixot._replicate import replicate
 from mixot._report import report
 from mixot._resamples import Refits
-from mixot._setup import Request, prepare
+from mixot._setup import Request, prepare, solved
 from mixot.data import LOWER, OBSERVED, Rows
 from mixot.groups import read_labels
 from mixot.measure import MixingMeasure
 from mixot.mixture import Mixture
 from mixot.result import Fit
-from mixot.solver.solve import solve
 from mixot.status import ConvergenceWarning, require
 from mixot.transport import align
 from mixot.uncertainty.calls import source_of
@@ -87,7 +86,7 @@ def bootstrap(
 @bounded_jit
 def _descend(request: Request) -> Fit:
     setup = prepare(request)
-    return report(setup, solve(setup.problem, replaced(setup.plan, nearby=True)))
+    return report(setup, solved(setup.problem, replaced(setup.plan, nearby=True)))
 
 
 def _reweighted(fit: Fit, groups: Any) -> Resampler:
