@@ -17,6 +17,7 @@ from mixot.kernels._base import Kernel, Scalar, Shape, Symmetry
 from mixot.kernels._categorical import Categorical
 from mixot.kernels._gaussian import GaussianKernel
 from mixot.kernels._line import Line
+from mixot.kernels._means import MeanKernel
 from mixot.kernels._normal import Normal
 from mixot.kernels._pilot import LINES, pilot_residuals
 from mixot.kernels._special import capped
@@ -261,7 +262,10 @@ class Regression(Kernel):
         """The responses on the link's scale, moved off the edges where that is infinite."""
         y = self.feature(rows.x, rows.known)
         if self.link not in ("identity", "log"):
-            y = _LINKS[self.link][0](0.1 + 0.8 * y)
+            # The more trials a share rests on, the less it may be moved.
+            trials = self.family.precision(rows) if isinstance(self.family, MeanKernel) else 1
+            edge = jnp.maximum(1 / (8 * trials + 2), 1e-6)
+            y = _LINKS[self.link][0](edge + (1 - 2 * edge) * y)
         elif self.link == "log" and not self.family.logarithmic:
             least = 0.5 if self.discrete else 1e-3 * matmul(rows.weights, abs(y))
             y = jnp.log(jnp.maximum(y, least))
