@@ -108,7 +108,8 @@ def multilevel_means(
     pull = as_numbers(1 / groups.count if pull is None else pull, "pull").reshape(())
     xp: Any = np if is_concrete(groups) else jnp
     absent = (groups.x != groups.x).reshape(len(groups.x), -1).all(1)
-    rows, valid = read_rows(groups.x, NormalLocation(1.0), xp.where(absent, 0, groups.repeats))
+    anywhere = NormalLocation()  # pyright: ignore[reportCallIssue]
+    rows, valid = read_rows(groups.x, anywhere, xp.where(absent, 0, groups.repeats))
     if OBSERVED in rows.known:
         raise ValueError("multilevel_means cannot take a row with some cells missing (NaN).")
     filled = Groups(rows.x, groups.labels, groups.count, rows.weights).sizes > 0
@@ -119,7 +120,7 @@ def multilevel_means(
     )
     classes = size_classes(np.asarray(groups.labels), groups.count)
     limit: Any = np.int32(positive_integer(max_steps, "max_steps"))
-    found = _multilevel(*data, classes, sizes, key, limit, xp.asarray(valid))
+    found = _multilevel(data[0], data[1], data[2], classes, sizes, key, limit, xp.asarray(valid))
     if is_concrete(found.converged) and not found.converged:
         message = "multilevel_means did not converge within max_steps; raise it."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
