@@ -4,6 +4,7 @@ NAMES = (
     "accelerator",
     "batches",
     "families",
+    "grouped",
     "multivariate",
     "npmle",
     "order",
