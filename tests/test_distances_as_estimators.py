@@ -371,3 +371,17 @@ def test_a_distances_estimate_has_the_derivatives_of_finite_differences(method, 
     estimate = jax.jit(estimate)
     differences = [(estimate(at + step) - estimate(at - step)) / 2e-5 for step in steps]
     np.testing.assert_allclose(jax.jacrev(estimate)(at).T, differences, 2e-3, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_a_spare_atom_of_ks_stays_near_the_rows(x64):
+    kernel, truth = kernels.NormalLocation(), mx.MixingMeasure([0.4, 0.6], [-1.5, 1.5])
+
+    def reach(key):
+        x = mx.Mixture(kernel, truth).sample(key, 500)
+        G = mx.fit(x, kernel, 3, key=jax.random.fold_in(key, 1), method=mx.KS()).measure
+        return abs(G.atoms - (x.max() + x.min()) / 2).max() / jnp.ptp(x)
+
+    # Some do go as far as they may.
+    assert float(mx.replicate(reach, KEY, 200).max()) == pytest.approx(1.5)

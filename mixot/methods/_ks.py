@@ -1,7 +1,8 @@
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from mixot._arrays import even_levels, frozen, matmul, replaced, weighted_quantile_rows
@@ -34,6 +35,22 @@ class KS(Matching):
 
     def designed(self, kernel: Kernel, rows: Rows, k: int) -> Self:
         return self
+
+    def box(self, kernel: Kernel, rows: Rows) -> tuple[Any, Any]:
+        """Past the rows a light atom changes nothing, and could drift to any distance."""
+        if (
+            self.truncation is not None
+            or not np.isin(kernel.symmetry, ("affine", "isotropic")).all()
+        ):
+            return super().box(kernel, rows)
+        domain, unit = kernel.domain(rows.x.shape[1:]), jnp.ones_like(rows.x[0])
+        coordinates = jnp.ones((1, len(domain.marked("shared"))), unit.dtype)
+        shifted = kernel.transform(jax.vmap(domain.unflatten)(coordinates), unit, unit)
+        is_location = jax.vmap(domain.flatten)(shifted)[0] < 0.5
+        x, counted = rows.x.ravel(), rows.weights > 0
+        low, high = x.min(where=counted, initial=jnp.inf), x.max(where=counted, initial=-jnp.inf)
+        reach = jnp.where(is_location & (low < high), high - low, jnp.inf)
+        return low - reach, high + reach
 
     def statistics(self, kernel: Kernel, rows: Rows) -> tuple[Array, Array, Array, Array]:
         """The sorted rows with their weights, and F_n just before each and at it."""
