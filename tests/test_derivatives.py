@@ -265,6 +265,8 @@ PAIRS = [
 @pytest.mark.parametrize(("name", "method"), PAIRS)
 def test_every_pair_passes_check_grads_to_second_order(name, method):
     kernel, truth = model(name)
+    if (name, method) == ("skew normal", "KS"):  # Farther apart, it has none: see below.
+        truth = mx.MixingMeasure(truth.weights, truth.atoms | {"location": np.array([-2.0, 2.5])})
     known, rng = known_for(kernel, 300), np.random.default_rng(0)
     x, weights = draw(kernel, truth, 300, 1, known), rng.uniform(0.5, 1.5, 300)
     moves = rng.normal(size=x.shape) * ~np.asarray(kernel.discrete_columns) * abs(x).clip(0, 1) / 4
@@ -289,7 +291,20 @@ def test_every_pair_passes_check_grads_to_second_order(name, method):
 
     assert np.isfinite(taylor(0.0)).all()
     step = 1e-10 if (name[:7], method) == ("laplace", "MLE") else 1e-6
-    # This optimum lies along a ridge, where rounding fixes it only to 1e-9.
-    step = 1e-4 if (name, method) == ("skew normal", "KS") else step
     check_grads(derivative(0), (0.0,), 2, ["fwd"], atol=2e-3, rtol=2e-3, eps=step)
     jax.clear_caches()
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_a_parameter_that_the_largest_gaps_do_not_feel_has_no_derivative():
+    """They all lie in other parts of the line, so the first atom's shape is arbitrary."""
+    kernel, truth = model("skew normal")
+    x, weights = draw(kernel, truth, 300, 1), np.random.default_rng(0).uniform(0.5, 1.5, 300)
+
+    def shape(weights):
+        fit = mx.fit(x, kernel, 2, init=truth, method=mx.KS(), weights=weights, tolerance=1e-13)
+        return fit.measure.atoms["shape"][0]
+
+    value, slope = jax.jit(lambda w: jax.jvp(shape, (w,), (w**2,)))(weights)
+    assert np.isfinite(value) and np.isnan(slope)

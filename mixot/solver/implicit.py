@@ -16,6 +16,7 @@ from mixot._arrays import diagonal, eps, frozen, matmul, push
 from mixot.methods._matching import Matching
 from mixot.solver.fixed_point import em_tangent
 from mixot.solver.layout import Parameters
+from mixot.solver.minimax import linearise
 from mixot.solver.problem import Problem
 from mixot.solver.solve import Solution
 from mixot.solver.space import Space
@@ -151,8 +152,19 @@ def _kkt_tangent(
     margin += 30 * eps(unit)
     solve = _solve_definite if solution.support is None else _solve_saddle
     regular, move = solve(scaled, jnp.where(free, unit * force, 0), margin, damping)
+    if solution.support is not None:
+        regular &= (_is_pinned(problem, solution, active.pivot) | ~free[:p]).all()
     move = -unit * move
     return regular, jnp.append(carried + space.balance(active.pivot, move[:p]), move[p:])
+
+
+def _is_pinned(problem: Problem, solution: Solution, pivot: Array) -> Bool[Array, " p"]:
+    """Whether the largest gaps feel each parameter. If not, it rests where its descent left it."""
+    assert solution.support is not None
+    problem, (gaps, multipliers) = frozen(problem), solution.support
+    slopes = problem.space.reduce(pivot, linearise(problem, solution.parameters).slopes)
+    felt = matmul(multipliers, abs(slopes[gaps]))
+    return (felt**2 >= eps(felt) * jnp.mean(slopes**2, 0)) | _is_exact(solution)
 
 
 def _solve_definite(

@@ -55,7 +55,7 @@ class _State(NamedTuple):
     idle: Int[Array, ""]
 
 
-def _linearise(problem: Problem, parameters: Parameters) -> _Linear:
+def linearise(problem: Problem, parameters: Parameters) -> _Linear:
     method, layout = problem.method, problem.space.layout
     assert isinstance(method, Matching)
     expected, jacobian = method.jacobian(problem.kernel, layout.domain, layout.table(parameters))
@@ -120,7 +120,7 @@ def _propose(
 @eqx.filter_jit
 def descend_supremum(problem: Problem, start: Parameters, limits: Limits) -> Descent:
     def step(state: _State) -> _State:
-        reached, before = _linearise(problem, state.trial), state.point
+        reached, before = linearise(problem, state.trial), state.point
         gain = before.value - reached.gaps.max()
         accepted = (gain > 0) & jnp.isfinite(reached.slopes.sum())
         good, poor = gain > 0.6 * state.promise, ~(gain > 0.2 * state.promise)
@@ -151,7 +151,7 @@ def descend_supremum(problem: Problem, start: Parameters, limits: Limits) -> Des
     zero, worst = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, start.dtype)
     support = Support(jnp.zeros(len(start) + 1, jnp.int32), jnp.zeros(len(start) + 1, start.dtype))
     blank = Point(start, worst, jnp.zeros_like(start), jnp.zeros_like(start), worst, support)
-    base = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: _linearise(problem, start)))
+    base = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: linearise(problem, start)))
     state = _State(
         blank, base, start, worst, jnp.full_like(worst, 0.02), jnp.array(True), zero - 1, zero
     )
