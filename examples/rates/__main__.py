@@ -8,9 +8,10 @@ import numpy as np
 from common import parser
 
 NAMES = [
-    "exact_fit", "overfit", "global_minimax", "local_minimax", "unknown_variance",
-    "high_dimension", "dimension", "voronoi", "two_step", "location_scale", "gamma", "products",
-    "repeats", "hdp_pairs", "hdp_density", "dp_posterior", "law_of_measures",
+    "exact_fit", "overfit", "global_minimax", "kolmogorov_smirnov", "local_minimax",
+    "unknown_variance", "high_dimension", "dimension", "voronoi", "two_step", "location_scale",
+    "gamma", "products", "repeats", "hdp_pairs", "hdp_density", "dp_posterior",
+    "law_of_measures",
 ]  # fmt: skip
 
 

@@ -18,7 +18,7 @@ jax.config.update("jax_enable_x64", True)
 
 LOCATION = mx.kernels.NormalLocation()
 APART = mx.MixingMeasure([0.4, 0.6], [-1.5, 1.5])
-METHODS = {"MLE": mx.MLE(), "Moments": mx.Moments(), "MMD": mx.MMD(), "KS": mx.KS()}
+METHODS = {"MLE": mx.MLE(), "Moments": mx.Moments(), "MMD": mx.MMD()}
 
 
 @dataclasses.dataclass
@@ -26,9 +26,11 @@ class Reproduction:
     """A study, and the slopes that the theory gives its results.
 
     Attributes:
-        slopes: By result. One that depends on the factors is a function of their labels.
+        slopes: By result. One that depends on the factors is a function of their labels, which
+            gives None where the theory says nothing.
         replicates: In the quick setting and in the full one, which extends it.
         variable: What the sizes count.
+        explain: Prints the evidence on a gap from the theory, given the study.
     """
 
     name: str
@@ -38,6 +40,7 @@ class Reproduction:
     slopes: dict
     factors: dict = dataclasses.field(default_factory=dict)
     variable: str = "n"
+    explain: Callable | None = None
 
     def run(self, full=False, checkpoint=None):
         with warnings.catch_warnings():
@@ -59,7 +62,8 @@ class Reproduction:
                 labels = dict(zip(self.factors, chosen, strict=True))
                 words = [v if isinstance(v, str) else f"{k} = {v}" for k, v in labels.items()]
                 theory = slope(**labels) if callable(slope) else slope
-                yield result, labels, ", ".join([result, *words]), theory
+                if theory is not None:
+                    yield result, labels, ", ".join([result, *words]), theory
 
     def report(self, study):
         """Fits that did not converge stay in the means, since they may be the hardest cases."""
@@ -75,6 +79,8 @@ class Reproduction:
                 f"  last step {last.slope:+.3f} ± {last.upper - last.slope:.3f}"
                 f"  unconverged {whole.failed}"
             )
+        if self.explain:
+            self.explain(study)
 
     def main(self):
         self.report(self.run(**vars(parser().parse_args())))
@@ -94,17 +100,13 @@ def binned_fit(key, n, kernel, truth, k, edges, **options):
     return mx.fit(bins, kernel, k, key=start, weights=counts, **options)
 
 
-def rounded_rows(key, n, kernel, truth, reach=7.0, count=2048):
-    """A frequency table, rounded so finely that any method can take it for exact rows."""
-    edges = jnp.linspace(-reach, reach, count)
-    _, counts = mx.sample_binned(mx.Mixture(kernel, truth), key, n, edges)
-    return (edges[1:] + edges[:-1]) / 2, counts[1:-1]
-
-
-def rounded_fit(key, n, truth, k, method, kernel=LOCATION):
+def rounded_fit(key, n, truth, k, method, kernel=LOCATION, count=1024, **options):
+    """A fit to counts on a grid so fine that any method can take them for exact rows."""
     draw, start = jax.random.split(key)
-    x, counts = rounded_rows(draw, n, kernel, truth)
-    return mx.fit(x, kernel, k, key=start, method=method, weights=counts)
+    edges = jnp.linspace(-7, 7, count)
+    _, counts = mx.sample_binned(mx.Mixture(kernel, truth), draw, n, edges)
+    x = (edges[1:] + edges[:-1]) / 2
+    return mx.fit(x, kernel, k, key=start, method=method, weights=counts[1:-1], **options)
 
 
 def first(n, total):

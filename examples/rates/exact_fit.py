@@ -15,7 +15,7 @@ REPRODUCTION = Reproduction(
     "exact_fit",
     experiment,
     sizes=[10**3, 10**4, 10**5, 10**6],
-    replicates=(20, 200),
+    replicates=(10, 100),
     slopes={"W_1": -1 / 2, "W_2": -1 / 4, "h": -1 / 2},
     factors={"method": METHODS},
 )

@@ -10,9 +10,13 @@ def slope(k, **_):
     return -1 / (4 * k - 2)
 
 
-def experiment(key, n, k, method):
+def shrinking(k, n):
     nodes, weights = np.polynomial.hermite_e.hermegauss(k)
-    truth = mx.MixingMeasure(weights / weights.sum(), nodes * n ** slope(k))
+    return mx.MixingMeasure(weights / weights.sum(), nodes * n ** slope(k))
+
+
+def experiment(key, n, k, method):
+    truth = shrinking(k, n)
     fit = rounded_fit(key, n, truth, k, method)
     return {
         "W_1": mx.wasserstein(fit.measure, truth),
@@ -27,7 +31,7 @@ REPRODUCTION = Reproduction(
     sizes=[10**3, 10**4, 10**5, 10**6],
     replicates=(10, 100),
     slopes={"W_1": slope, "W_2k-1": slope},
-    factors={"k": [2, 3], "method": {name: METHODS[name] for name in ("Moments", "MMD", "KS")}},
+    factors={"k": [2, 3], "method": {name: METHODS[name] for name in ("Moments", "MMD")}},
 )
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def experiment(key, m):
 
 
 REPRODUCTION = Reproduction(
-    "hdp_pairs", experiment, SIZES, (15, 150), {"W_1": -1 / 2, "α": -1 / 2}, variable="m"
+    "hdp_pairs", experiment, SIZES, (10, 100), {"W_1": -1 / 2, "α": -1 / 2}, variable="m"
 )
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ The noise has a scale of 0.1. The published gap is n^(-1/6) itself, which is sev
 every n here. The narrow gap is a tenth of that.
 """
 
+import itertools
+
 import jax.numpy as jnp
 from common import Reproduction, binned_fit
 
@@ -19,6 +21,13 @@ def experiment(key, n, gap):
     return {"W_3": mx.wasserstein(fit.measure, truth, 3), "converged": fit.converged}
 
 
+def explain(study):
+    for gap in study.factors["gap"]:
+        steps = itertools.pairwise(study.sizes)
+        slopes = (study.rate("W_3", keep_failed=True, gap=gap, n=sizes).slope for sizes in steps)
+        print(f"  {gap}, step by step:", ", ".join(f"{slope:+.2f}" for slope in slopes))
+
+
 REPRODUCTION = Reproduction(
     "local_minimax",
     experiment,
@@ -26,6 +35,7 @@ REPRODUCTION = Reproduction(
     replicates=(20, 200),
     slopes={"W_3": -1 / 6},
     factors={"gap": {"published": 1.0, "narrow": 0.1}},
+    explain=explain,
 )
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One normal fitted by two with free variances: the heat equation slows the means to n^(-1/8)."""
 
 import jax.numpy as jnp
+import numpy as np
 from common import Reproduction, binned_fit
 
 import mixot as mx
@@ -21,12 +22,23 @@ def experiment(key, n):
     }
 
 
+def explain(study):
+    """Some fits part their means, and the rest only their variances."""
+    frame = study.to_frame()
+    for parted, own in frame.groupby(frame["means"] ** 2 > frame["variances"] / 4):
+        means = own.groupby("n")[["means", "W_4"]].mean()
+        slopes = np.polyfit(np.log(means.index), np.log(means), 1)[0]
+        words = f"{len(own) / len(frame):.0%} part their {'means' if parted else 'variances'}"
+        print(f"  {words}: slopes {slopes[0]:+.3f} of the means, and {slopes[1]:+.3f} of W_4")
+
+
 REPRODUCTION = Reproduction(
     "location_scale",
     experiment,
     sizes=[10**4, 10**5, 10**6, 10**7, 10**8],
     replicates=(20, 200),
     slopes={"means": -1 / 8, "variances": -1 / 4, "W_4": -1 / 8, "merged W_1": -1 / 2},
+    explain=explain,
 )
 
 if __name__ == "__main__":

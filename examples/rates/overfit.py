@@ -20,7 +20,7 @@ REPRODUCTION = Reproduction(
     "overfit",
     experiment,
     sizes=[10**3, 10**4, 10**5, 10**6],
-    replicates=(20, 200),
+    replicates=(10, 100),
     slopes={"W_2": -1 / 4, "merged W_1": -1 / 2, "spare height": -1 / 2},
     factors={"method": METHODS},
 )

@@ -3,9 +3,11 @@
 import math
 
 import jax
-from common import APART, LOCATION, Reproduction, rounded_rows
+from common import APART, LOCATION, Reproduction, first
 
 import mixot as mx
+
+SIZES = [500, 4000, 32_000]
 
 
 def threshold(n):
@@ -15,17 +17,17 @@ def threshold(n):
 
 def experiment(key, n, criterion):
     draw, start = jax.random.split(key)
-    x, counts = rounded_rows(draw, n, LOCATION, APART, count=512)
-    chosen = mx.select_order(x, LOCATION, 4, key=start, criterion=criterion(n), weights=counts)
+    x, weights = mx.Mixture(LOCATION, APART).sample(draw, SIZES[-1]), first(n, SIZES[-1])
+    chosen = mx.select_order(x, LOCATION, 4, key=start, criterion=criterion(n), weights=weights)
     error = mx.wasserstein(chosen.measure, APART)
-    return {"W_1": error, "right": chosen.k == 2, "converged": chosen.fit.converged}
+    return {"W_1": error, "converged": chosen.fit.converged}
 
 
 REPRODUCTION = Reproduction(
     "two_step",
     experiment,
-    sizes=[10**3, 10**4, 10**5],
-    replicates=(20, 200),
+    sizes=SIZES,
+    replicates=(6, 60),
     slopes={"W_1": -1 / 2},
     factors={"criterion": {"threshold": threshold, "GSF": lambda n: mx.order.GroupSortFuse()}},
 )

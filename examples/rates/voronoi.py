@@ -26,7 +26,7 @@ REPRODUCTION = Reproduction(
     "voronoi",
     experiment,
     sizes=[10**2, 10**3, 10**4, 10**5, 10**6],
-    replicates=(10, 100),
+    replicates=(6, 60),
     slopes={"Voronoi": -1 / 2},
     factors={"k": [3, 4]},
 )

@@ -68,9 +68,14 @@ def test_spare_atoms_need_the_second_order():
     assert not found.holds and found.exponent == pytest.approx(2, abs=0.02)
 
 
-@pytest.mark.parametrize("k", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_the_uniform_bound_has_the_order_2k_minus_1(k):
-    found = theory.inverse_bound(LOCATION, equal([0.0]), k, uniform=True, starts=4)
+@pytest.mark.parametrize(
+    ("k", "distance"),
+    [(2, "hellinger"), (2, "moments"), pytest.param(3, "hellinger", marks=pytest.mark.slow)],
+)
+def test_the_uniform_bound_has_the_order_2k_minus_1(k, distance):
+    found = theory.inverse_bound(
+        LOCATION, equal([0.0]), k, distance=distance, uniform=True, starts=4
+    )
     assert found.holds and found.exponent == pytest.approx(2 * k - 1, rel=0.06)
 
 

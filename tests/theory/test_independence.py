@@ -101,6 +101,12 @@ def test_gamma_holds_elsewhere(shape, rate):
     assert found.holds and found.resolved
 
 
+def test_gamma_shapes_two_apart_fail_at_order_two():
+    G = equal(shape=[2, 4], rate=[1, 1])
+    expected = {(0, "rate", "rate"): 1, (0, "rate"): -4, (1,): -6, (0,): 6}
+    assert coefficients(independence(GAMMA, G, 2).relation) == pytest.approx(expected)
+
+
 def test_the_skew_normal_identities():
     v, m = 3, 2
 
@@ -135,6 +141,8 @@ def test_a_binomial_needs_2k_minus_1_trials(k):
     G = equal(np.linspace(0.1, 0.7, k))
     for trials in range(max(2 * k - 3, 1), 2 * k + 2):
         assert independence(kernels.Binomial(trials), G, 1).holds == (trials >= 2 * k - 1)
+    for trials in (3 * k - 2, 3 * k - 1):
+        assert independence(kernels.Binomial(trials), G, 2).holds == (trials == 3 * k - 1)
 
 
 def test_known_values_and_groups_stand_for_trials():
