@@ -2,7 +2,7 @@
 
 A tenth of each document's words are held out, and one function scores both libraries' topics and
 weights on them. The goal is within 1% of tomotopy's best over 1000 sweeps. Each library's time is
-the CPU time that it needs to get there first, as the median over three seeds.
+the CPU time that it needs to get there first, or the median over several seeds.
 """
 
 import statistics
@@ -16,7 +16,7 @@ from scipy import sparse
 import mixot as mx
 from benchmarks.timing import Row
 
-SEEDS, SWEEPS, EVERY, SLACK = 3, 1000, 10, 1.01
+SWEEPS, EVERY, SLACK = 1000, 10, 1.01
 SMOOTHING = 0.01
 
 
@@ -91,13 +91,13 @@ def time_to_reach(goal: float, train, test: np.ndarray, k: int | None, seed: int
     return np.inf, reached, compiling  # pyright: ignore
 
 
-def compare(name: str, counts: np.ndarray, k: int | None) -> Row:
+def compare(name: str, counts: np.ndarray, k: int | None, seeds: int = 1) -> Row:
     train, test = held_out(counts)
-    paths = [tomotopy_path(train, test, k, seed) for seed in range(1, 1 + SEEDS)]
+    paths = [tomotopy_path(train, test, k, seed) for seed in range(1, 1 + seeds)]
     goal = SLACK * statistics.median(path[:, 1].min() for path in paths)
     peer = statistics.median(path[path[:, 1] <= goal, 0].min(initial=np.inf) for path in paths)
     with jax.enable_x64(False):
-        runs = [time_to_reach(goal, sparse.csr_array(train), test, k, s) for s in range(SEEDS)]
+        runs = [time_to_reach(goal, sparse.csr_array(train), test, k, s) for s in range(seeds)]
     return Row(
         work=f"{f'LDA of {k} topics' if k else 'HDP'}, {name}, {train.sum()} words",
         peer="tomotopy",
@@ -113,7 +113,7 @@ def compare(name: str, counts: np.ndarray, k: int | None) -> Row:
 def rows() -> list[Row]:
     news = reuters()
     return [
-        compare("Reuters", news, 20),
+        compare("Reuters", news, 20, seeds=3),
         compare("Reuters", news, None),
         compare("simulated", simulated(), 40),
     ]

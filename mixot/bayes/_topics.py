@@ -91,7 +91,7 @@ def topics(
     concentration: Any = None,
     atoms: Dirichlet | None = None,
     truncation: int | None = None,
-    max_steps: int = 1000,
+    max_steps: int = 3000,
     tolerance: float = 2e-5,
 ) -> Topics:
     """LDA with k topics, or without k the HDP topic model, by collapsed variational inference.

@@ -2,25 +2,25 @@
 
 A word's share in each topic is the collapsed Gibbs probability, with expected counts in place of
 counts. The normaliser is then the word's leave-one-out predictive probability, which judges
-convergence. Under a Dirichlet process, topics merge where that raises the bound on the evidence.
+convergence. Under a Dirichlet process, topics merge or go if that raises the evidence bound.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import digamma, gammaln
+from jax.scipy.special import betaln, digamma, gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mixot._arrays import matmul, safe_divide
+from mixot._arrays import matmul, safe_divide, select
 from mixot._programs import bounded_jit
 from mixot.bayes._concentration import Concentration, Scalar
 from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import Dirichlet, Gamma
 from mixot.bayes.priors import DirichletProcess, Hierarchy
 
-T = TypeVar("T")
+View = Callable[[Array], Array]
 ByTopic = Float[Array, " k"]
 
 # The sweeps in a round, after which the concentrations are updated.
@@ -31,6 +31,9 @@ _BLOCK = 2**15
 _SETTLING = 6
 # The score is flat in α, so α has a tolerance of its own: this many times the score's.
 _ALPHA_SLACK = 20
+_ALPHA_STEPS = 4
+# The rounds in which a fit without some topics must catch up.
+_TRIAL_ROUNDS = 8
 _FOLDING_SWEEPS = 50
 
 
@@ -64,6 +67,31 @@ class Tallies(NamedTuple):
         )
 
 
+class Moments(NamedTuple):
+    """Of the counts, which are sums of independent choices."""
+
+    mean: Tallies
+    variance: Tallies
+    log_absent: Tallies
+
+    def expect(self, table: str, function: Callable, curvature: Callable) -> Array:
+        """E function(n) for a function that is zero at zero, to second order elsewhere."""
+        mean, variance, log_absent = (getattr(sums, table) for sums in self)
+        present = -jnp.expm1(log_absent)
+        given = jnp.maximum(safe_divide(mean, present), 1)
+        spread = jnp.maximum(variance - (1 - present) * mean * given, 0)
+        return present * function(given) + spread * curvature(given) / 2
+
+    def tables(self, table: str, rate: Array) -> Array:
+        return self.expect(table, lambda n: _tables(rate, n), lambda n: -rate / (rate + n) ** 2)
+
+    def log_rising(self, table: str, rate: Array) -> Array:
+        rate = jnp.maximum(rate, 1e-30)
+        return self.expect(
+            table, lambda n: gammaln(rate + n) - gammaln(rate), lambda n: 1 / (rate + n - 0.4)
+        )
+
+
 class State(NamedTuple):
     """`score` is the mean leave-one-out log probability, and `weights` those of G."""
 
@@ -84,17 +112,21 @@ class _Problem(NamedTuple):
     levels: int
     prior: Hierarchy
 
-    def fold(self, function: Callable[[T, Corpus, Array], T], start: T, shares: Array) -> T:
-        return jax.lax.scan(lambda c, a: (function(c, *a), None), start, (self.corpus, shares))[0]
+    def tally(self, shares: Array, view: View = lambda a: a) -> tuple[Moments, ByTopic]:
+        """The moments of the counts and each topic's entropy, with shares seen through `view`."""
 
-    def no_tallies(self, shares: Array) -> Tallies:
+        def add(carry: tuple[Moments, ByTopic], entries: tuple[Corpus, Array]) -> tuple:
+            block, own = entries[0], view(entries[1])
+            below = jnp.clip(own, 1e-30, 1 - 1e-6)
+            terms = own, own * (1 - below), jnp.log1p(-below) * (own > 0)
+            sums = (sums.plus(block, term) for sums, term in zip(carry[0], terms, strict=True))
+            return (Moments(*sums), carry[1] - matmul(block.counts, own * jnp.log(below))), None
+
         k = shares.shape[-1]
         shapes = (len(self.sizes), k), (self.levels, k), (k,)
-        return Tallies(*(jnp.zeros(shape, shares.dtype) for shape in shapes))
-
-    def tally(self, shares: Array, of: Callable[[Array], Array] = lambda a: a) -> Tallies:
-        zeros = self.no_tallies(shares)
-        return self.fold(lambda sums, block, own: sums.plus(block, of(own)), zeros, shares)
+        zeros = Tallies(*(jnp.zeros(shape, shares.dtype) for shape in shapes))
+        start = Moments(zeros, zeros, zeros), zeros.total
+        return jax.lax.scan(add, start, (self.corpus, shares))[0]
 
     def odds(self, state: State, sums: Tallies, block: Corpus, own: Array) -> Array:
         """Of each topic, from the counts without one occurrence of the entry."""
@@ -119,26 +151,76 @@ def infer(
     sizes = jax.ops.segment_sum(corpus.counts, corpus.documents, documents)
     problem = _Problem(corpus.in_blocks(k), sizes, levels, prior)
 
+    first = _start(fast_key(key), problem, k)
+    if isinstance(prior.base, DirichletProcess):
+        state = _search(problem, first, max_rounds, tolerance)
+    else:
+        state = _descend(problem, first, max_rounds, tolerance)
+    return state._replace(shares=state.shares[:0]), problem.tally(state.shares)[0].mean
+
+
+def _descend(problem: _Problem, state: State, last_round: Array, tolerance: Scalar) -> State:
     def advance(carry: tuple[State, Tallies]) -> tuple[State, Tallies]:
-        state, sums = carry
+        state = carry[0]
         swept = jax.lax.fori_loop(0, ROUND, lambda _, a: _sweep(problem, *a), carry)
         moved, settled = swept[0], abs(swept[0].score - state.score) < ROUND * tolerance
-        if isinstance(prior.base, DirichletProcess):
-            due = (state.rounds >= _SETTLING) & (settled | (state.rounds % 2 == 0))
+        if isinstance(problem.prior.base, DirichletProcess):
+            due = (state.rounds >= _SETTLING) & (settled | (state.rounds % 3 == 0))
             moved = jax.lax.cond(due, lambda: _merge(problem, *swept), lambda: swept[0])
-            settled &= due & jnp.all((moved.weights > 0) == (state.weights > 0))
+            settled &= jnp.all((moved.weights > 0) == (state.weights > 0))
+            settled &= state.rounds >= 2 * _TRIAL_ROUNDS
         # Afresh, since the sweeps' running sums gather rounding errors.
-        sums = problem.tally(moved.shares)
-        moved = _update_concentrations(problem, moved, sums)
-        settled &= abs(jnp.log(moved.alpha / state.alpha)) < _ALPHA_SLACK * ROUND * tolerance
-        return moved._replace(rounds=state.rounds + 1, settled=settled), sums
+        moments, _ = problem.tally(moved.shares)
+        moved = _update_concentrations(problem, moved, moments)
+        if isinstance(problem.prior.base, DirichletProcess):
+            # Learned among spare topics, they would grow until all topics looked alike.
+            room = jnp.where(state.rounds < 2 * _TRIAL_ROUNDS, 1, jnp.inf)
+            moved = moved._replace(
+                alpha=jnp.minimum(moved.alpha, room * state.alpha),
+                smoothing=jnp.minimum(moved.smoothing, room * state.smoothing),
+            )
+        steady = abs(jnp.log(moved.alpha / state.alpha)) < _ALPHA_SLACK * ROUND * tolerance
+        settled &= steady | (jnp.sum(moved.weights > 0) == 1)
+        return moved._replace(rounds=state.rounds + 1, settled=settled), moments.mean
 
     def unfinished(carry: tuple[State, Tallies]) -> Array:
-        return ~carry[0].settled & (carry[0].rounds < max_rounds) & ~jnp.isnan(carry[0].score)
+        return ~carry[0].settled & (carry[0].rounds < last_round) & ~jnp.isnan(carry[0].score)
 
-    first = _start(fast_key(key), problem, k)
-    state, sums = jax.lax.while_loop(unfinished, advance, (first, problem.tally(first.shares)))
-    return state._replace(shares=state.shares[:0]), sums
+    start = state._replace(settled=jnp.array(False)), problem.tally(state.shares)[0].mean
+    return jax.lax.while_loop(unfinished, advance, start)[0]
+
+
+def _search(problem: _Problem, first: State, max_rounds: Array, tolerance: Scalar) -> State:
+    """Try without the lightest topics, half of them at first and fewer after each failure.
+
+    Spare topics that fit noise are not alike, so no merge removes them. The first and the last
+    descent drop none, and share the trials' compiled program.
+    """
+
+    def trial(carry: tuple[State, Scalar, Array, Array]) -> tuple[State, Scalar, Array, Array]:
+        best, height, count, _ = carry
+        is_first = height == -jnp.inf
+        rank = jnp.argsort(jnp.argsort(-best.weights))
+        kept = rank < jnp.sum(best.weights > 0) - count
+        weights, shares = best.weights * kept, (best.shares + 1e-6 * best.weights) * kept
+        start = best._replace(
+            weights=weights / weights.sum(), shares=shares / shares.sum(-1, keepdims=True)
+        )
+        is_last = ~is_first & (count == 0)
+        patience = jnp.where(is_last, max_rounds, _TRIAL_ROUNDS * (1 + is_first))
+        found = _descend(problem, start, jnp.minimum(best.rounds + patience, max_rounds), tolerance)
+        own = _bound(problem, found).sum()
+        own += jnp.sum(betaln(found.alpha, problem.sizes), where=problem.sizes > 0)
+        better = (count == 0) | (own > height - count)
+        best = select(better, found, best)._replace(rounds=found.rounds)
+        half = jnp.sum(best.weights > 0, dtype=jnp.int32) // 2
+        count = jnp.minimum(jnp.where(is_first, half, jnp.where(better, count, count // 2)), half)
+        done = is_last | (best.rounds >= max_rounds) | ~jnp.isfinite(own)
+        best = best._replace(settled=best.settled & is_last)
+        return best, jnp.where(better, own, height), count, done
+
+    start = first, first.score, jnp.int32(0), jnp.array(False)
+    return jax.lax.while_loop(lambda carry: ~carry[3], trial, start)[0]
 
 
 def _start(key: PRNGKeyArray, problem: _Problem, k: int) -> State:
@@ -146,7 +228,7 @@ def _start(key: PRNGKeyArray, problem: _Problem, k: int) -> State:
     leanings = jax.nn.softmax(2 * jax.random.normal(key, (len(problem.sizes), k), dtype))
     atoms, top = prior.base.atoms, prior.base.concentration
     values = [
-        1 + 0.1 * k if isinstance(prior.alpha, Gamma) else prior.alpha,
+        1 + 0.1 * min(k, 20) if isinstance(prior.alpha, Gamma) else prior.alpha,
         top.typical() if isinstance(top, Gamma) else top,
         atoms.concentration if isinstance(atoms, Dirichlet) else 0.1,
         0,
@@ -177,22 +259,21 @@ def _sweep(problem: _Problem, state: State, sums: Tallies) -> tuple[State, Talli
     return state._replace(shares=shares, score=score / problem.sizes.sum()), sums
 
 
-def _update_concentrations(problem: _Problem, state: State, sums: Tallies) -> State:
-    """One EM step for each, with the expected numbers of tables of Teh, Kurihara and Welling."""
-    absent = problem.tally(state.shares, lambda own: jnp.log1p(-jnp.minimum(own, 1 - 1e-6)))
-
-    def tables(rate: Array, counts: Array, log_absent: Array) -> Array:
-        present = -jnp.expm1(log_absent)
-        return present * _tables(rate, jnp.maximum(safe_divide(counts, present), 1))
-
+def _update_concentrations(problem: _Problem, state: State, moments: Moments) -> State:
+    """EM steps, with the expected numbers of tables of Teh, Kurihara and Welling."""
     prior, live = problem.prior, state.weights > 0
-    dishes = tables(state.alpha * state.weights, sums.by_document, absent.by_document).sum(0)
+
+    def refit(alpha: Scalar, _: None) -> tuple[Scalar, ByTopic]:
+        dishes = moments.tables("by_document", alpha * state.weights).sum(0)
+        return _refitted(prior.alpha, alpha, dishes.sum(), problem.sizes), dishes
+
+    alpha, dishes = jax.lax.scan(refit, state.alpha, length=_ALPHA_STEPS)
+    dishes = jnp.maximum(dishes[-1], 0)
     total, top = dishes.sum(), state.concentration
-    alpha = _refitted(prior.alpha, state.alpha, total, problem.sizes)
     smoothing = state.smoothing
     if prior.base.atoms is None:
-        seen = tables(smoothing, sums.by_word, absent.by_word).sum()
-        mass = _refitted(Gamma(1, 1e-3), problem.levels * smoothing, seen, sums.total)
+        seen = moments.tables("by_word", smoothing).sum()
+        mass = _refitted(Gamma(1, 1e-3), problem.levels * smoothing, seen, moments.mean.total)
         smoothing = mass / problem.levels
     if isinstance(prior.base, DirichletProcess):
         top = _refitted(prior.base.concentration, top, live.sum(dtype=total.dtype), total[None])
@@ -227,30 +308,13 @@ def _refitted(
     )
 
 
-def _bound(problem: _Problem, state: State, view: Callable[[Array], Array]) -> ByTopic:
-    """Each topic's terms in the lower bound on the evidence, with shares seen through `view`."""
-
-    def add(carry: tuple, block: Corpus, own: Array) -> tuple:
-        own = jnp.clip(view(own), 1e-30, 1 - 1e-6)
-        terms = own, own * (1 - own), jnp.log1p(-own)
-        sums = tuple(sums.plus(block, term) for sums, term in zip(carry[0], terms, strict=True))
-        return sums, carry[1] - matmul(block.counts, own * jnp.log(own))
-
-    def log_rising(rate: Array, mean: Array, variance: Array, log_absent: Array) -> Array:
-        """E log (rate)_n, to second order about the mean of n given that it is not zero."""
-        present = -jnp.expm1(log_absent)
-        given = jnp.maximum(safe_divide(mean, present), 1)
-        spread = jnp.maximum(variance - (1 - present) * mean * given, 0)
-        rate = jnp.maximum(rate, 1e-30)
-        curvature = 1 / (rate + given - 0.4)
-        return present * (gammaln(rate + given) - gammaln(rate)) + spread * curvature / 2
-
-    start = (problem.no_tallies(state.shares),) * 3, jnp.zeros_like(state.weights)
-    sums, entropy = problem.fold(add, start, state.shares)
-    by_document, by_word, total = zip(*sums, strict=True)
-    documents = log_rising(state.alpha * view(state.weights), *by_document).sum(0)
-    words = log_rising(state.smoothing, *by_word).sum(0)
-    return entropy + documents + words - log_rising(problem.levels * state.smoothing, *total)
+def _bound(problem: _Problem, state: State, view: View = lambda a: a) -> ByTopic:
+    """Each topic's terms in the lower bound on the evidence."""
+    moments, entropy = problem.tally(state.shares, view)
+    documents = moments.log_rising("by_document", state.alpha * view(state.weights)).sum(0)
+    words = moments.log_rising("by_word", state.smoothing).sum(0)
+    totals = moments.log_rising("total", problem.levels * state.smoothing)
+    return entropy + documents + words - totals
 
 
 def _merge(problem: _Problem, state: State, sums: Tallies) -> State:
@@ -274,7 +338,8 @@ def _merge(problem: _Problem, state: State, sums: Tallies) -> State:
         lambda added: _bound(problem, state, lambda a: a + added * a[..., partners]),
         jnp.arange(2, dtype=roots.dtype),
     )
-    gains = together - pooled(apart) - jnp.log(state.concentration)
+    # A topic must be worth a nat, here as in `_search`.
+    gains = together - pooled(apart) + 1
     merges = (partners != slot) & (gains[jnp.minimum(slot, partners)] > 0)
 
     def merged(values: Array) -> Array:
