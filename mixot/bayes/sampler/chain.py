@@ -15,11 +15,11 @@ from mixot.bayes._starts import nearest_seeds, rough_atoms
 from mixot.bayes._threefry import fast_key
 from mixot.bayes.atoms import AtomPrior, ConjugatePrior
 from mixot.bayes.atoms._base import States
-from mixot.bayes.priors import Hierarchy, MeasurePrior, Weights
+from mixot.bayes.priors import DirichletProcess, Hierarchy, MeasurePrior, Weights
 from mixot.bayes.sampler import scoring
 from mixot.bayes.sampler.labels import Labels, Members, draw_labels, seat
 from mixot.bayes.sampler.model import CHUNK, Model, flatten, over_chunks, put, take
-from mixot.bayes.sampler.split_merge import split_or_merge
+from mixot.bayes.sampler.split_merge import Franchise, split_or_merge
 from mixot.data import Rows
 from mixot.kernels import Kernel
 from mixot.measure import MixingMeasure, assemble, canonical_order
@@ -33,6 +33,7 @@ _SETTLING = 30
 _IMPLAUSIBLE = 30
 # Atoms with more numbers than this are drawn only for the slots that have weight.
 _LARGE_ATOM = 8
+_FEW_GROUPS, _LARGE_GROUP = 64, 32
 
 
 class Task(NamedTuple):
@@ -55,6 +56,12 @@ class Task(NamedTuple):
     def sizes(self) -> Float[Array, " groups"]:
         assert self.groups is not None
         return jax.ops.segment_sum(self.rows.weights, self.groups, self.group_count)
+
+    @property
+    def has_large_groups(self) -> bool:
+        """Whether an HDP's tables are too few and too large to split or merge its clusters."""
+        few = self.group_count <= min(_FEW_GROUPS, self.rows.size // _LARGE_GROUP)
+        return few and isinstance(self.top, DirichletProcess)
 
     def labelled(self, labels: Labels) -> Members:
         """Those that have a label of their own."""
@@ -117,12 +124,14 @@ def sweep(key: PRNGKeyArray, task: Task, model: Model, state: State, jumps: Arra
     members = labelled = task.labelled(state.labels)
     alpha = None
     if isinstance(task.prior, Hierarchy):
+        seating, reseating = jax.random.split(seating)
         members, alpha = _tables(seating, task, task.prior, model, state)
+        if task.has_large_groups:
+            members, state = _jump_by_rows(reseating, task, model, state, members, alpha, jumps)
 
     def jump(number: Array, carry: tuple[Labels, States]) -> tuple[Labels, States]:
         own, current = jax.random.fold_in(jumping, number), members._replace(labels=carry[0])
-        moved, states = split_or_merge(own, model, prior, state.concentration, current, carry[1])
-        return moved.labels, states
+        return split_or_merge(own, model, prior, state.concentration, current, carry[1])[:2]
 
     labels, states = jax.lax.fori_loop(0, jumps, jump, (members.labels, state.states))
     counts = members._replace(labels=labels).counts(slots, rows.x.dtype)
@@ -173,6 +182,30 @@ def _tables(
         concentrating, prior.alpha, state.alpha, tables, task.sizes
     )
     return members._replace(labels=labels), alpha
+
+
+def _jump_by_rows(
+    key: PRNGKeyArray,
+    task: Task,
+    model: Model,
+    state: State,
+    tables: Members,
+    alpha: Scalar,
+    jumps: Array,
+) -> tuple[Members, State]:
+    """Splits and merges that cut across tables, and new tables after them."""
+    assert task.groups is not None
+    (jumping, seating), groups, live = jax.random.split(key), task.groups, task.rows.weights > 0
+
+    def jump(number: Array, carry: tuple) -> tuple:
+        labels, states, logs = carry
+        own, members = jax.random.fold_in(jumping, number), Members(labels, live, None)
+        franchise = Franchise(logs, alpha, groups, task.group_count)
+        return split_or_merge(own, model, task.top, state.concentration, members, states, franchise)
+
+    start = tables.by_row(tables.labels), state.states, state.weights.logs
+    labels, states, logs = jax.lax.fori_loop(0, jumps, jump, start)
+    return seat(seating, labels, groups, live, alpha * jnp.exp(logs)), state._replace(states=states)
 
 
 def _group_logs(

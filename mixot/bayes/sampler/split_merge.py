@@ -23,10 +23,37 @@ from mixot.bayes._random import accepts, choose, index_below, log_gamma
 from mixot.bayes.atoms import ConjugatePrior
 from mixot.bayes.atoms._base import Conditional, States
 from mixot.bayes.priors import MeasurePrior
-from mixot.bayes.sampler.labels import Members
+from mixot.bayes.sampler.labels import Labels, Members
 from mixot.bayes.sampler.model import Model, flatten, places, put, take
 
 _LAUNCH_ROUNDS = 5
+
+
+class Franchise(NamedTuple):
+    """For jumps on the rows of a hierarchy, with its tables summed out and G's weights held.
+
+    Each group then shares its weight between the children in its own way.
+    """
+
+    logs: Float[Array, " slots"]
+    alpha: Scalar
+    groups: Labels
+    group_count: int
+
+    def logits(self, key: PRNGKeyArray, slots: Array, pair: "_Pair", logit: Scalar) -> Array:
+        """Of each row's share for the first child: from the prior, or in a merge the posterior."""
+        held = (pair.members.labels[:, None] == slots) * (pair.inside * ~pair.splitting)[:, None]
+        counts = jax.ops.segment_sum(held, self.groups, self.group_count)
+        rates = self.alpha * jnp.exp(self._children(slots, pair, logit))
+        return -jnp.diff(log_gamma(key, rates + counts))[self.groups, 0]
+
+    def after(self, slots: Array, pair: "_Pair", logit: Scalar) -> Float[Array, " slots"]:
+        children = self._children(slots, pair, logit)
+        return self.logs.at[slots].set(jnp.where(pair.splitting, children, logsumexp(children)))
+
+    def _children(self, slots: Array, pair: "_Pair", logit: Scalar) -> Float[Array, "2"]:
+        divided = self.logs[slots[0]] + log_sigmoid(jnp.stack([logit, -logit]))
+        return jnp.where(pair.splitting, divided, self.logs[slots])
 
 
 class _Pair(NamedTuple):
@@ -36,6 +63,7 @@ class _Pair(NamedTuple):
         inside: One for each of their members, and zero for the others.
         states: For a split, the first is the parent. For a merge they are the two children.
         logit: For a merge, that of the first child's share of their weight.
+        by_count: Whether the members' numbers tell that share, as rows in a hierarchy do not.
     """
 
     splitting: Bool[Array, ""]
@@ -43,6 +71,7 @@ class _Pair(NamedTuple):
     inside: Float[Array, " n"]
     states: States
     logit: Scalar
+    by_count: bool
 
 
 class _Proposal(NamedTuple):
@@ -60,7 +89,9 @@ def split_or_merge(
     concentration: Scalar,
     members: Members,
     states: States,
-) -> tuple[Members, States]:
+    franchise: Franchise | None = None,
+) -> tuple[Labels, States, Float[Array, " slots"] | None]:
+    """The new labels and states, and the franchise's new log weights."""
     kind, first, second, share, proposing, dealing, decision = jax.random.split(key, 7)
     where = places(model.law, states) / model.ruler
     counts = members.counts(len(where), where.dtype)
@@ -73,16 +104,21 @@ def split_or_merge(
     slots = jnp.stack([a, b])
     inside = members.live & ((members.labels == a) | (members.labels == b))
     pseudocount = prior.pseudocount(concentration)
-    logit = -jnp.diff(log_gamma(share, counts[slots] + pseudocount))[0]
+    if franchise is None:
+        logit = -jnp.diff(log_gamma(share, counts[slots] + pseudocount))[0]
+    else:
+        logit = franchise.logs[a] - franchise.logs[b]
 
-    pair = _Pair(splitting, members, inside.astype(where.dtype), take(states, slots), logit)
+    held = inside.astype(where.dtype), take(states, slots)
+    pair = _Pair(splitting, members, *held, logit, by_count=franchise is None)
     # Random directions find the splits of small atoms. Larger ones need to be shown the way.
     is_small = model.law.flat and where.shape[1] <= 2
     propose = _by_moments if is_small or model.conjugacy is None else _by_launch
     family, logit, log_proposal = propose(proposing, model, pair)
 
     logs = model.log_densities(family)
-    gains = members.pool(logs[1:] - logs[0]) + log_sigmoid(jnp.stack([logit, -logit]))[:, None]
+    own = logit[None] if franchise is None else franchise.logits(share, slots, pair, logit)
+    gains = members.pool(logs[1:] - logs[0]) + log_sigmoid(jnp.stack([own, -own]))
     log_priors, merged = model.law.log_density(family), occupied.sum(dtype=where.dtype) - ~splitting
     split_places = where.at[slots].set(places(model.law, family)[1:] / model.ruler)
     log_ratio = (
@@ -103,7 +139,10 @@ def split_or_merge(
     taken = possible & accepts(decision, jnp.where(splitting, log_ratio, -log_ratio))
     labels = jnp.where(taken & inside, jnp.where(leaves, b, a), members.labels)
     moved = take(family, jnp.stack([splitting.astype(jnp.int32), 2]))
-    return members._replace(labels=labels), put(states, slots, select(taken, moved, pair.states))
+    states = put(states, slots, select(taken, moved, pair.states))
+    if franchise is None:
+        return labels, states, None
+    return labels, states, jnp.where(taken, franchise.after(slots, pair, logit), franchise.logs)
 
 
 def _nearness(where: Float[Array, "k p"], a: Array, others: Array) -> Float[Array, " k"]:
@@ -188,7 +227,10 @@ def _by_launch(key: PRNGKeyArray, model: Model, pair: _Pair) -> _Proposal:
     fraction = size ** jax.random.uniform(tempering, (), dtype, -0.6, 0) / 2
     sets = jnp.where(launched, sets, fraction * inside)
 
-    laws, shapes = posteriors(jnp.concatenate([inside[None], sets])), 1 + launched * sets.sum(1)
+    laws, shapes = (
+        posteriors(jnp.concatenate([inside[None], sets])),
+        1 + launched * sets.sum(1) * pair.by_count,
+    )
     logit = jnp.where(pair.splitting, -jnp.diff(log_gamma(sharing, shapes))[0], pair.logit)
     pool = jax.tree.map(lambda *a: jnp.concatenate(a), laws.draw(drawing), pair.states)
     family = take(pool, jnp.where(pair.splitting, np.array([3, 1, 2]), np.array([0, 3, 4])))
