@@ -1,4 +1,4 @@
-"""The topics of 395 Reuters news stories, with their number left to the data.
+"""Twenty topics of 395 Reuters news stories.
 
 The stories' word counts ship with the `lda` package, by the lda developers.
 """
@@ -14,7 +14,7 @@ def find_topics():
     """The fit, and the perplexity of held-out words under it and under one topic."""
     counts = lda.datasets.load_reuters()
     test = np.random.default_rng(0).binomial(counts, 0.1)
-    fit = mx.bayes.topics(counts - test, key=jax.random.key(0))
+    fit = mx.bayes.topics(counts - test, 20, key=jax.random.key(0))
     frequencies = (counts - test).sum(0) + 1
     plain = np.exp(-np.average(np.log(frequencies / frequencies.sum()), weights=test.sum(0)))
     return fit, float(fit.perplexity(test)), plain

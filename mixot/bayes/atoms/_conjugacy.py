@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PyTree
 from mixot import kernels
 from mixot._arrays import matmul, weighted_quantile_rows
 from mixot.bayes._cells import Cells
+from mixot.bayes._starts import nearest_seeds
 from mixot.bayes.atoms._base import AtomPrior, ConjugatePrior, States
 from mixot.bayes.atoms._columns import Columns
 from mixot.bayes.atoms._elementary import Beta, Dirichlet, Gamma, Normal
@@ -17,6 +18,8 @@ from mixot.bayes.atoms._mean_and_variance import MeanAndVariance
 from mixot.bayes.atoms._transformed import spanning
 from mixot.data import LOWER, OBSERVED, Rows, observed_only
 from mixot.kernels import Kernel
+
+_REGIONS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +90,20 @@ def _locations(kernel: kernels.NormalLocation, rows: Rows) -> Normal:
 
 def _means_and_variances(kernel: Kernel, rows: Rows) -> MeanAndVariance:
     width = kernel.cluster_width(rows.normalised())
-    return MeanAndVariance(*_middle_and_reach(rows, width), width**2 / 2)
+    variance = width**2 if rows.columns == 1 else _narrowed(kernel, rows, width**2)
+    return MeanAndVariance(*_middle_and_reach(rows, width), variance / 2)
+
+
+def _narrowed(kernel: Kernel, rows: Rows, variance: Array) -> Array:
+    """Many clusters overlap in each column, and only regions of the whole space show their width.
+
+    Cutting one cluster into R regions would shrink its variance by about R^(2/d).
+    """
+    cells = Cells(nearest_seeds(kernel, rows, _REGIONS), rows.weights, _REGIONS)
+    squares = cells.sum((rows.x - cells.by_row(cells.mean(rows.x)[1])) ** 2).sum(0)
+    spare = rows.weights.sum() - _REGIONS
+    within = jnp.clip(squares / spare * _REGIONS ** (2 / rows.columns), variance / 100, variance)
+    return jnp.where(spare > _REGIONS, within, variance)
 
 
 def _precision_and_mean(kernel: Any, prior: Any, rows: Rows, cells: Cells) -> tuple[Array, Array]:
