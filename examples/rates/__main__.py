@@ -17,10 +17,10 @@ NAMES = [
 
 def panel(ax, reproduction, study):
     """Means and two standard errors, against lines of the theory's slope through the last mean."""
-    sizes, colours = np.array(reproduction.sizes, float), {}
+    colours = {}
     for result, labels, words, slope in reproduction.lines():
-        estimates = study.estimates(result, keep_failed=True, **labels).values()
-        means, errors = np.transpose([estimate[:2] for estimate in estimates])
+        estimates = study.estimates(result, keep_failed=True, **labels).items()
+        sizes, means, errors = np.transpose(sorted((cell.n, *own[:2]) for cell, own in estimates))
         # Methods share a colour, which keeps the legends short.
         label = words.removesuffix(f", {labels.get('method')}")
         colour = colours.setdefault(label, f"C{len(colours)}")

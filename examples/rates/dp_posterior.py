@@ -17,7 +17,7 @@ def experiment(key, n):
     return {"h": density_error(posterior.measure).mean()}
 
 
-REPRODUCTION = Reproduction("dp_posterior", experiment, SIZES, (3, 24), {"h": -1 / 2})
+REPRODUCTION = Reproduction("dp_posterior", experiment, SIZES, (2, 20), {"h": -1 / 2})
 
 if __name__ == "__main__":
     REPRODUCTION.main()

@@ -18,7 +18,7 @@ def experiment(key, m):
     return {"h": hellinger(*logs, 0.8**3), "converged": fit.converged}
 
 
-REPRODUCTION = Reproduction("hdp_density", experiment, SIZES, (3, 30), {"h": -1 / 2}, variable="m")
+REPRODUCTION = Reproduction("hdp_density", experiment, SIZES, (2, 20), {"h": -1 / 2}, variable="m")
 
 if __name__ == "__main__":
     REPRODUCTION.main()

@@ -25,7 +25,7 @@ def experiment(key, n):
     return error(key, n, 10, 3, first(n, SIZES[-1]))
 
 
-REPRODUCTION = Reproduction("high_dimension", experiment, SIZES, (3, 30), {"W_1": -1 / 4})
+REPRODUCTION = Reproduction("high_dimension", experiment, SIZES, (2, 20), {"W_1": -1 / 4})
 
 if __name__ == "__main__":
     REPRODUCTION.main()

@@ -34,7 +34,7 @@ REPRODUCTION = Reproduction(
     "kolmogorov_smirnov",
     experiment,
     sizes=[10**3, 10**4, 10**5],
-    replicates=(3, 30),
+    replicates=(2, 20),
     slopes={"W_1": slope_in(1), "W_2": slope_in(2)},
     factors={"case": list(CASES)},
 )

@@ -16,7 +16,7 @@ def experiment(key, m):
 
 
 REPRODUCTION = Reproduction(
-    "law_of_measures", experiment, [16, 64, 256], (6, 60), {"IPM": -1 / 2}, variable="m"
+    "law_of_measures", experiment, [16, 64, 256], (3, 30), {"IPM": -1 / 2}, variable="m"
 )
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ def experiment(key, size):
 
 
 REPRODUCTION = Reproduction(
-    "repeats", experiment, [4, 32, 256], (30, 300), {"atoms": -1 / 2, "weights": 0}, variable="N"
+    "repeats", experiment, [4, 32, 256], (15, 150), {"atoms": -1 / 2, "weights": 0}, variable="N"
 )
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from mixot.theory._coordinates import coordinates_of
 from mixot.theory._derivatives import Derivatives
 from mixot.theory._independence import Independence, decide, obstacle
 from mixot.theory._model import Model, model_of, read_design, read_mixture, read_sizes
-from mixot.theory._plausible import fewest_atoms, singular_neighbour
+from mixot.theory._plausible import fewest_atoms, has_stand_in, singular_neighbour
 from mixot.theory._polynomial_system import MAX_SPARE, r_bar
 from mixot.theory._repeats import first_order_length
 from mixot.theory._search import MAX_PARAMETERS
@@ -96,7 +96,8 @@ def _of_finite(fit: Fit, known: Any) -> Diagnosis:
     if not (verdict := decide(Derivatives.of(simplest, 1))).holds:
         return _singular(simplest, verdict, "The fit is singular:")
     if simplest.k < k:
-        return _overfitted(simplest, k, n)
+        floored = source is not None and source.constraints.least is not None
+        return _overfitted(simplest, k, n, floored)
     if (neighbour := singular_neighbour(model, n)) is not None:
         opening = (
             f"The fit is singular as far as {n:,.0f} observations can tell: within sampling error,"
@@ -110,7 +111,7 @@ def _of_finite(fit: Fit, known: Any) -> Diagnosis:
     return Diagnosis("regular", k, 1, -0.5, sentences)
 
 
-def _overfitted(model: Model, k: int, n: float) -> Diagnosis:
+def _overfitted(model: Model, k: int, n: float, floored: bool) -> Diagnosis:
     spare, kernel, fields = k - model.k, model.components.kernel, model.coordinates.fields
     opening = (
         f"The fit is overfitted: {n:,.0f} observations cannot tell its {k} atoms from {model.k}."
@@ -120,7 +121,9 @@ def _overfitted(model: Model, k: int, n: float) -> Diagnosis:
         "Until then, do not trust standard errors."
     )
     free = not (model.coordinates.shared.any() or model.held.any()) and model.products is None
-    if isinstance(kernel, GaussianKernel) and len(set(fields)) == 2 and free:
+    # A spherical variance cannot cancel a split along one column of several.
+    by_column = len(set(fields)) == 2 and len(fields) >= 2 * math.prod(model.components.row_shape)
+    if isinstance(kernel, GaussianKernel) and by_column and free:
         # Theorem 3.17, which spares a search that is long in many dimensions.
         order = r_bar(min(spare, MAX_SPARE))
         found, beyond = (
@@ -135,15 +138,23 @@ def _overfitted(model: Model, k: int, n: float) -> Diagnosis:
         beyond = spare > 2 and found.measured is not None
     if found.level == math.inf:
         rate = f"With {k} atoms G is not identified, so more rows will not bring the error down."
+    elif found.level == 1 and not floored and has_stand_in(_off_the_edge(model)):
+        rate = (
+            "A light atom elsewhere can stand in for a move of the others, so W_2 falls more "
+            "slowly than n^(-1/4), unless min_weight= puts a floor on the weights."
+        )
+        return Diagnosis("overfitted", model.k, 2, math.nan, (opening, rate, advice))
     else:
+        floor = " with a floor on the weights (min_weight=)" * (found.level > 1 and not floored)
         cause = "Second-order identifiability fails, so" if found.level > 1 else "With spare atoms,"
-        rate = f"{cause} {rate_in_words(found)}{' or more slowly' * beyond}."
+        rate = f"{cause}{floor} {rate_in_words(found)}{' or more slowly' * beyond}."
     return Diagnosis("overfitted", model.k, found.r, found.slope, (opening, rate, advice))
 
 
 def _singular(model: Model, verdict: Independence, opening: str) -> Diagnosis:
-    relation = verdict.relation
-    assert relation is not None
+    if (relation := verdict.relation) is None:
+        name = model.components.kernel.name
+        raise ValueError(f"The density of {name} is not differentiable in θ, so no rate is known.")
     short = len(relation.coefficients) <= 4
     cause = repr(relation) if short else "the components and their slopes are linearly dependent"
     r, slope, rate = (

@@ -37,6 +37,7 @@ class Independence:
             where p̄ is the mean of the components. It is one if they are orthogonal.
         relations: If it fails, the relations of the lowest order among the fewest atoms.
         resolved: False if no relation was found, but the margin is lost in float64's rounding.
+        differentiable: False if it fails because f has a kink, or a support that moves with θ.
     """
 
     holds: bool
@@ -44,6 +45,7 @@ class Independence:
     margin: float
     relations: tuple[Relation, ...] = ()
     resolved: bool = True
+    differentiable: bool = True
 
     @property
     def relation(self) -> Relation | None:
@@ -54,6 +56,8 @@ class Independence:
 
     def __repr__(self) -> str:
         start = f"Independence at order {self.order}"
+        if not self.differentiable:
+            return f"{start} fails: the density is not that often differentiable in θ."
         if not self.holds:
             return "\n  ".join([f"{start} fails:", *map(repr, self.relations)])
         if not self.resolved:
@@ -66,8 +70,9 @@ def independence(
 ) -> Independence:
     """Whether f and its derivatives in θ, up to `order`, are linearly independent at G's atoms.
 
-    Order 1 gives an exact fit the rate n^(-1/2) in W_1. Order 2 gives a fit with spare atoms the
-    rate n^(-1/4) in W_2. A measure that is singular up to the rounding of its atoms fails.
+    Order 1 gives an exact fit the rate n^(-1/2) in W_1. Order 2 gives a fit with spare atoms, and a
+    floor on its weights, the rate n^(-1/4) in W_2. A measure that is singular up to the rounding of
+    its atoms fails.
 
     Args:
         G: One concrete measure. Empty atoms are left out, and those that coincide are one.
@@ -138,6 +143,12 @@ def decide(derivatives: Derivatives) -> Independence:
         return Independence(True, order, float(values[-1]))
     for size, sets in _candidates(derivatives):
         if relations := [found for columns in sets for found in relations_in(columns, size == 1)]:
+            # A true derivative of a density integrates to zero. Autodiff misses a jump's share.
+            used = np.concatenate(sets)
+            used = used[derivatives.degrees[used] > 0]
+            integrals = np.exp(derivatives.log_mean / 2) @ matrix[:, used]
+            if (abs(integrals) > (0.25 if model.sampled else 0.02)).any():
+                return Independence(False, order, float(values[-1]), differentiable=False)
             return Independence(False, order, float(values[-1]), tuple(relations))
     return Independence(True, order, float(values[-1]), resolved=False)
 

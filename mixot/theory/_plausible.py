@@ -1,9 +1,11 @@
 """Simpler or singular measures that n rows could not tell from a fitted one.
 
-Twice the log-likelihood ratio between nearby densities is about 8 n h², so no rows are needed.
+Twice the log-likelihood ratio is about 2 n K, or between nearby densities 8 n h², so no rows are
+needed.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -31,9 +33,9 @@ def fewest_atoms(model: Model, n: float) -> Model:
     penalty = (1 + np.sum(~model.coordinates.shared & ~model.held.all(0))) * math.log(max(n, 3))
     simplest = model
     while simplest.k > 1:
-        tried = [_closest(model, start, n) for start in _reductions(simplest)]
-        reduced, statistic = min(tried, key=lambda pair: pair[1])
-        if statistic > penalty * (model.k - reduced.k):
+        tried = [_closest(model, start, n)[0] for start in _reductions(simplest)]
+        reduced = min(tried, key=lambda other: _information(model, other))
+        if 2 * n * _information(model, reduced) > penalty * (model.k - reduced.k):
             break
         simplest = reduced
     return simplest
@@ -79,6 +81,49 @@ def singular_neighbour(model: Model, n: float) -> Model | None:
     nearest = dataclasses.replace(nearest, rounding=max(model.rounding, 1e-5))
     collapsed = nearest.separation < model.separation / 10
     return None if collapsed or decide(Derivatives.of(nearest, 1)).holds else nearest
+
+
+def has_stand_in(model: Model) -> bool:
+    """Whether a component elsewhere is a combination of G's components and their slopes.
+
+    A light atom there is then nearly free, which is why Definition 3.8 looks beyond G's atoms.
+    """
+    derivatives, q = Derivatives.of(model, 1), len(model.coordinates.own)
+    span = np.linalg.qr(derivatives.at(model.atoms)[0])[0]
+
+    def linearise(near: Neighbourhood, vector: Vector) -> Linear | None:
+        """The part outside the span, over the squared distance with which it vanishes anyway."""
+        if (point := near.at(vector)) is None:
+            return None
+        logs, ratios = model.expand(point.atoms, 1)
+        functions = np.exp(np.minimum(logs[0] - derivatives.log_mean / 2, 100)) * ratios[0]
+        outside = functions - functions @ span @ span.T
+        gaps = model.coordinates.gaps(point.atoms, model.atoms)[0][:, model.coordinates.own]
+        squares = np.sum((gaps / model.units) ** 2, 1)
+        j = squares.argmin()
+        if squares[j] < 1e-4 or not np.isfinite(outside).all() or np.exp(logs).sum() < 0.5:
+            return None
+        slopes = outside[1:] - np.outer(2 * gaps[j] / model.units[j] ** 2 / squares[j], outside[0])
+        return Linear(outside[0] / squares[j], point.chain(0 * outside[:1], slopes) / squares[j])
+
+    for j in range(model.k * (q <= _MOST_DIRECTIONS)):
+        near = Neighbourhood(model.at(np.ones(1), model.atoms[[j]], [j]), np.zeros(1, int), 0, 4)
+        moves = np.eye(near.size)[near.small]
+        for start in 0.7 * np.r_[moves, -moves]:
+            found = linearise(near, descend(functools.partial(linearise, near), start, 1.0, 30))
+            if found is not None and found.length < 1e-10:
+                return True
+    return False
+
+
+def _information(model: Model, other: Model) -> float:
+    """K, which unlike h keeps growing as a lost cluster moves away."""
+    p, q = (
+        np.logaddexp.reduce(model.expand(side.atoms, 0)[0] + np.log(side.weights[:, None]))
+        for side in (model, other)
+    )
+    p, q = np.maximum([p, q], -1e300)
+    return float(np.sum(np.exp(p) * (p - q - 1) + np.exp(q)))
 
 
 def _reductions(model: Model) -> list[Model]:

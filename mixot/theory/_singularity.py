@@ -63,7 +63,9 @@ def singularity(
 ) -> Singularity:
     """The level and index of G among the measures of k atoms, with `inverse_bound`'s arguments."""
     model = read_model(kernel, G, known, sizes)
-    return singularity_of(model, read_k(k, model), min_weight, starts)
+    if (k := read_k(k, model)) > model.k and min_weight == 0:
+        raise ValueError("With spare atoms the index needs a positive min_weight.")
+    return singularity_of(model, k, min_weight, starts)
 
 
 def singularity_of(model: Model, k: int, min_weight: Any = None, starts: int = 8) -> Singularity:

@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +51,25 @@ def test_a_binomial_with_too_few_trials_is_not_identified(least):
     found = diagnose(fitted(kernels.Binomial(2), equal([least, 0.8]), 1000))
     assert (found.kind, found.slope) == ("singular", 0)
     assert "not identified" in str(found) and "2 rows of each unit" in str(found)
+
+
+def test_a_small_cluster_far_away_is_real():
+    G = mx.MixingMeasure([0.9996, 0.0004], [0, 1000])
+    assert summary(fitted(LOCATION, G, 1e4)) == ("regular", 2, 1, -1 / 2)
+
+
+def test_an_overfitted_gamma_is_not_promised_the_usual_rate():
+    """A spare atom can sit one shape higher."""
+    found = diagnose(fitted(GAMMA, equal(shape=[2, 2.01], rate=[1, 1]), 1000))
+    assert found.kind == "overfitted" and math.isnan(found.slope) and "min_weight" in str(found)
+
+
+@pytest.mark.slow
+@pytest.mark.unoptimised
+def test_a_spherical_variance_cannot_hide_a_split():
+    G = equal(mean=[[0, 0], [0.01, 0]], covariance=[1, 1])
+    found = summary(fitted(kernels.MultivariateNormal("spherical"), G, 1000))
+    assert found == ("overfitted", 1, 2, -1 / 4)
 
 
 def test_an_atom_on_the_edge():

@@ -152,6 +152,14 @@ def test_known_values_and_groups_stand_for_trials():
         assert independence(kernels.Product(bernoulli), G, sizes=trials).holds == holds
 
 
+def test_kinks_and_moving_supports_are_not_taken_for_relations():
+    shifted = kernels.Custom(mx.domains.Real(), lambda x, a: jnp.where(x > a, a - x, -jnp.inf))
+    assert independence(kernels.LaplaceLocation(), apart(), 1).holds
+    for kernel, order in [(shifted, 1), (kernels.LaplaceLocation(), 2)]:
+        found = independence(kernel, apart(), order)
+        assert not (found.holds or found.differentiable or found.relations)
+
+
 def test_empty_and_repeated_atoms_are_no_atoms():
     G = mx.MixingMeasure([0.1, 0, 0.6, 0.3], [-1.5, 1.5, 1.5, -1.5])
     assert independence(LOCATION, G, 2).margin == independence(LOCATION, apart(), 2).margin
