@@ -146,6 +146,7 @@ def _read_groups(
     grouping = known.get(GROUPING) if isinstance(known, dict) else None
     if grouping is None:
         groups, known = read_groups(x, known)
+        kernel.check_labels(list(groups.columns))
         x, labels, count, repeats = groups.x, groups.labels, groups.count, groups.repeats
         valid = groups.valid
     else:

@@ -27,12 +27,14 @@ class Groups(eqx.Module):
 
     Attributes:
         labels: Each row's group, from 0 to `count - 1`.
+        columns: The names of x's columns, if it was a frame.
     """
 
     x: Float[Array, "n ..."]
     labels: Int[Array, " n"]
     repeats: Float[Array, " n"]
     count: int = eqx.field(static=True)
+    columns: tuple[Any, ...] = eqx.field(static=True, repr=False)
     # None for 0, 1, 2 and so on, so that such data sets share a compilation.
     _names: tuple[Any, ...] | None = eqx.field(static=True, repr=False)
 
@@ -40,6 +42,7 @@ class Groups(eqx.Module):
         self, x: ArrayLike, labels: Any, count: int | None = None, repeats: ArrayLike | None = None
     ):
         self.x = rows = as_numbers(x, "x")
+        self.columns = tuple(getattr(x, "columns", ()))
         if rows.ndim not in (1, 2) or not rows.size:
             raise ValueError(
                 f"x must have shape (n,) or (n, d), with a row or more, not {rows.shape}. "
@@ -121,6 +124,11 @@ class Groups(eqx.Module):
         return jax.ops.segment_sum(jnp.asarray(self.repeats), self.labels, self.count)
 
     @property
+    def absent(self) -> Bool[Array, " n"]:
+        """The rows of nothing but NaN, which are no rows."""
+        return (self.x != self.x).reshape(len(self.x), -1).all(1)
+
+    @property
     def valid(self) -> Bool[Array, ""] | bool:
         """Whether traced labels and repeats pass the checks that concrete ones have passed."""
         if is_concrete(self.labels, self.repeats):
@@ -132,7 +140,7 @@ class Groups(eqx.Module):
 
     def unnamed(self) -> "Groups":
         """The groups without their names, which `jit` would otherwise compile for."""
-        return replaced(self, _names=None)
+        return replaced(self, _names=None, columns=())
 
 
 def as_groups(x: Any) -> Groups:

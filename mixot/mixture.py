@@ -213,7 +213,8 @@ class Mixture(eqx.Module):
         x, xp = groups.x, np if is_concrete(groups) else jnp
         if x.size != len(x) * (columns := math.prod(self.row_shape)):
             raise ValueError(f"Each row of x must have {columns} column(s), not {x.shape[1:]}.")
-        absent = (x != x).reshape(len(x), -1).all(1)
+        self.kernel.check_labels(list(groups.columns))
+        absent = groups.absent
         repeats: Any = xp.where(groups.valid, xp.where(absent, 0, groups.repeats), np.nan)
         x = xp.where(absent.reshape(-1, *(1,) * (x.ndim - 1)), xp.asarray(x)[xp.argmin(absent)], x)
         return *self._read_rows(x, known)[:2], repeats.astype(x.dtype)

@@ -11,7 +11,7 @@ from mixot import _fit
 from mixot._arrays import is_concrete
 from mixot.grouped._admixture import ATOM, FRESH, Admixture
 from mixot.grouped._marginal import read_alpha
-from mixot.grouped._methods import on_groups
+from mixot.grouped._methods import check_length, on_groups
 from mixot.grouped._result import BaseFit
 from mixot.groups import Groups, read_groups, without_repeats
 from mixot.kernels import Kernel
@@ -19,6 +19,7 @@ from mixot.measure import MixingMeasure, assemble
 from mixot.methods import MLE, Method, Moments
 from mixot.status import positive_integer
 
+_SHORT = 8
 _PASSED_ON = {"weights", "weighting", "min_weight", "optimizer", "starts", "max_steps"}
 _PASSED_ON |= {"tolerance", "damping"}
 
@@ -65,6 +66,11 @@ def fit(
     if loss.is_likelihood:
         if piece is None and not is_concrete(groups.labels):
             raise TypeError("Traced labels need piece=, such as the size of the largest group.")
+        if k == 1:  # The rows are then independent, so short pieces are exact.
+            piece = piece or _SHORT
+        elif piece is None and is_concrete(groups):
+            # Before the rows are laid out, with each group as long as the longest.
+            check_length(int(np.bincount(groups.labels, groups.repeats * ~groups.absent).max()), k)
         groups, known = without_repeats(groups, known)
     elif piece is not None:
         raise ValueError("piece= is for MLE(). The other methods take groups of any size.")

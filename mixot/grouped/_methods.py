@@ -82,6 +82,14 @@ def _derivatives(
     return value, jnp.pad(gradient[order], padding), jnp.pad(hessian[order][:, order], padding)
 
 
+def check_length(rows: int, k: int) -> None:
+    if k > 1 and rows > (most := most_rows(k, MAX_WORK)):
+        raise ValueError(
+            f"With k = {k} the likelihood takes groups of at most {most} rows, not {rows}. "
+            f"Pass piece={min(most, 20)} to cut them into pieces, or use MMD() or Moments()."
+        )
+
+
 class MarginalLikelihood(_OnGroups):
     """The mean of -log (11). The pieces of a group that was cut count as independent."""
 
@@ -93,11 +101,7 @@ class MarginalLikelihood(_OnGroups):
         return MLE().obstacle(kernel.kernel, rows)
 
     def validate(self, kernel: Admixture, rows: Rows, k: int) -> Any:
-        if k > 1 and (width := rows.known[GROUPING].width) > (most := most_rows(k, MAX_WORK)):
-            raise ValueError(
-                f"With k = {k} the likelihood takes groups of at most {most} rows, not {width}. "
-                f"Pass piece={min(most, 20)} to cut them into pieces, or use MMD() or Moments()."
-            )
+        check_length(rows.known[GROUPING].width, k)
         return True
 
     def over_rows(self, function: Callable, kernel: Kernel, rows: Rows, copies: int) -> Any:

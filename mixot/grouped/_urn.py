@@ -58,7 +58,9 @@ def log_marginals(urn: Urn, logs: Logs) -> Float[Array, " m"]:
     A row whose logs are all zero is integrated out, so that is the padding of a short group.
     """
     independent, ratios = _ratios(urn, logs)
-    return independent + jnp.log(_forward(urn, ratios)[2]).sum(0)
+    by_urn = independent + jnp.log(_forward(urn, ratios)[2]).sum(0)
+    # With no fresh draws, a state that underflows is never reached again.
+    return jnp.where(urn.fresh == 0, mix(urn.weights, logs.sum(1))[0], by_urn)
 
 
 @log_marginals.defjvp
