@@ -1,4 +1,4 @@
-"""Which body sizes do three species of penguin share? An HDP, with each species as a group."""
+"""Do three species of penguin share body sizes? An HDP, with each species as a group."""
 
 from pathlib import Path
 

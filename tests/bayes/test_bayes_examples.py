@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -11,11 +12,12 @@ def run(name):
     return runpy.run_path(str(path), run_name="__main__")
 
 
-def test_the_two_small_species_share_their_sizes():
+def test_three_species_have_three_sizes():
     found = run("species")
     assert found["posterior"].names == ("Adelie", "Chinstrap", "Gentoo")
     shared = found["shared"]
-    assert shared[0, 1] > 0.3 and shared[2, :2].max() < 0.1 and found["middle"] < 4000
+    assert shared[2, :2].max() < 0.02 and 3500 < found["middle"] < 3900
+    assert np.median(found["posterior"].clusters) == 3
 
 
 def test_topics_of_the_news_predict_held_out_words():

@@ -177,7 +177,7 @@ def assert_mean(draws, exact, slack):
     assert abs(draws.mean() - exact) < 4.5 * batches.std(ddof=1) / 50**0.5 + slack
 
 
-@pytest.mark.parametrize("case", quickly(CASES, "mfm of normal", "dp of gamma", CASES[-4]))
+@pytest.mark.parametrize("case", quickly(CASES, "hierarchical dp of words"))
 def test_five_rows_against_enumeration(case, request):
     design, name = case.split(" of ")
     kernel, atoms, x, densities = MODELS[name]
