@@ -46,7 +46,8 @@ def test_two_disjoint_topics_at_any_truncation(truncation):
     np.testing.assert_allclose(found.base.atoms[order], topics, atol=0.01)
     np.testing.assert_allclose(found.base.weights[order], 0.5, atol=0.08)
     means = (counts + found.alpha * found.base.weights[order]) / (40 + found.alpha)
-    np.testing.assert_allclose(found.group_weights[:, order], means, atol=0.03)
+    # The topics are not known to be disjoint, so a stray word or two may change sides.
+    np.testing.assert_allclose(found.group_weights[:, order], means, atol=2 / 40)
     assert 0.7 < found.alpha < 1.4
 
 
