@@ -53,8 +53,11 @@ def train(steps=2000, covariance="diag"):
         updates, state = adam.update(gradient, state)
         return eqx.apply_updates(encoder, updates), state, measure, value
 
-    codes = encode(encoder, minibatch(key)[0])
-    measure, losses = mx.fit(codes, kernel, CLASSES, key=key, starts=1).measure, []
+    @jax.jit
+    def rough_start(codes):
+        return mx.fit(codes, kernel, CLASSES, key=key, starts=1, max_steps=30).measure
+
+    measure, losses = rough_start(encode(encoder, minibatch(key)[0])), []
     for own in jax.random.split(key, steps):
         encoder, state, measure, value = step(encoder, state, measure, own)
         losses.append(value)
