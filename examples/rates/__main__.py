@@ -29,6 +29,10 @@ def panel(ax, reproduction, study):
     for label, colour in colours.items():
         ax.plot([], [], "o", color=colour, markersize=3, label=label)
     ax.set(xscale="log", yscale="log", title=reproduction.name, xlabel=reproduction.variable)
+    ax.tick_params("x", which="minor", labelbottom=False)
+    # Room for the legend.
+    low, high = ax.get_ylim()
+    ax.set_ylim(low * (low / high) ** (0.06 * len(colours)), high)
     ax.legend(frameon=False, handletextpad=0, borderpad=0, labelspacing=0.2)
 
 

@@ -9,7 +9,7 @@ def experiment(key, d):
 
 
 REPRODUCTION = Reproduction(
-    "dimension", experiment, [8, 24, 72], (3, 30), {"W_1": 1 / 4}, variable="d"
+    "dimension", experiment, [8, 24, 72], (2, 20), {"W_1": 1 / 4}, variable="d"
 )
 
 if __name__ == "__main__":
