@@ -10,6 +10,8 @@ NAMES = (
     "order",
     "transport",
     "uncertainty",
+    "bayes",
+    "topics",
     "study",
     "steps",
     "first_call",

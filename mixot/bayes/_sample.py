@@ -24,7 +24,7 @@ from mixot.bayes.priors import (
     MixtureOfFiniteMixtures,
 )
 from mixot.bayes.sampler.chain import Record, Task, run_chain
-from mixot.groups import Groups, read_groups
+from mixot.groups import read_groups
 from mixot.kernels import Kernel, Product
 from mixot.status import ConvergenceWarning, Status, positive_integer
 
@@ -34,7 +34,7 @@ _DRAWS = 1000
 # By default the draws hold at most this many numbers, and they may never hold more than the second.
 _DEFAULT_ENTRIES, _MOST_ENTRIES = 2**26, 2**31
 # R-hat is noisy, so only a plain disagreement between enough draws is worth a warning.
-_ALARMING_R_HAT, _ENOUGH_DRAWS = 1.2, 200
+_ALARMING_R_HAT, _ENOUGH_SWEEPS = 1.2, 400
 
 
 class Options(TypedDict, total=False):
@@ -140,7 +140,7 @@ def sample(
             are needed, up to 512.
         draws: How many each chain keeps. By default 1000, or fewer if they are very large.
         warmup: The sweeps before the first draw.
-        thin: The sweeps from one draw to the next. By default there are 2000 in all.
+        thin: The sweeps from one draw to the next. By default 2, or more where draws are fewer.
 
     Returns:
         A `Posterior`, or for a `Hierarchy` a `HierarchicalPosterior`.
@@ -167,7 +167,7 @@ def sample(
             break
     result = _posterior(task, record, readable, sound, names)  # pyright: ignore
     if is_concrete(result):
-        _warn(result)
+        _warn(result, gap)
     return result
 
 
@@ -183,10 +183,8 @@ def _read(
         if weights is not None:
             raise TypeError("Groups carry their own frequencies: give Groups(..., repeats=).")
         groups, known = read_groups(x, known)
-        repeats = groups.repeats
-        if not isinstance(x, Groups):
-            # In an array of groups, a row of NaN is no row.
-            repeats = (groups.x == groups.x).reshape(len(groups.x), -1).any(1)
+        kernel.check_labels(list(groups.columns))
+        repeats = groups.repeats * ~groups.absent
         rows, index, valid = single_rows(groups.x, kernel, repeats, known, "repeats")
         labels, count, valid = groups.labels[index], groups.count, valid & groups.valid
         names = None if groups.names == tuple(range(count)) else groups.names
@@ -268,15 +266,16 @@ def _unless_failed(status: Array, draws: Array) -> Array:
     return jnp.where(status == 0, draws, jnp.nan if eqx.is_inexact_array(draws) else 0)
 
 
-def _warn(posterior: Posterior) -> None:
+def _warn(posterior: Posterior, thin: int) -> None:
     chains, draws, slots = posterior.measure.weights.shape
     if not posterior.overflow.mean() < OVERFLOW_LIMIT:
         message = (
             f"A truncation of {slots} atoms is too short for this posterior. Raise truncation."
         )
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
-    elif chains > 1 and draws >= _ENOUGH_DRAWS:
+    elif chains > 1 and draws >= 10 and draws * thin >= _ENOUGH_SWEEPS:
         name, worst = max(posterior.r_hat.items(), key=lambda entry: entry[1])
-        if not worst < _ALARMING_R_HAT:
+        # Few draws raise R-hat by chance.
+        if not worst < max(_ALARMING_R_HAT, 1 + 8 / draws):
             message = f"The chains disagree: R-hat of {name} is {worst:.2f}. Raise warmup and thin."
             warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -65,6 +65,11 @@ class Topics(eqx.Module):
     def weights_of(self, documents: Any) -> Float[Array, "documents k"]:
         """The weights of documents that the fit never saw."""
         corpus, count, _, valid = _read_corpus(documents, self.base.atoms.shape[-1])
+        if (shares := len(corpus.counts) * self.base.k) > MAX_SHARES:
+            raise ValueError(
+                f"These documents make {shares} pairs of a count and a topic, over the limit of "
+                f"{MAX_SHARES}. Pass fewer at a time: each one's weights depend on no other."
+            )
         corpus = cast(corpus, self.alpha.dtype)
         weights = fold_in(corpus, count, self.alpha * self.base.weights, self.base.atoms)
         return jnp.where(valid, weights, jnp.nan)

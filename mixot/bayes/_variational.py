@@ -14,6 +14,7 @@ from jax.scipy.special import betaln, digamma, gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mixot._arrays import matmul, safe_divide, select
+from mixot._platform import on_cpu
 from mixot._programs import bounded_jit
 from mixot.bayes._concentration import Concentration, Scalar
 from mixot.bayes._threefry import fast_key
@@ -47,7 +48,7 @@ class Corpus(NamedTuple):
     def in_blocks(self, k: int) -> "Corpus":
         """Each block has some words of every document, and so gains from the last one's work."""
         size = len(self.counts)
-        count = -(-size * k // (_BLOCK if jax.default_backend() == "cpu" else 2**26))
+        count = -(-size * k // (_BLOCK if on_cpu() else 2**26))
         return jax.tree.map(lambda a: jnp.pad(a, (0, -size % count)).reshape(-1, count).T, self)
 
 

@@ -80,6 +80,7 @@ class Posterior(eqx.Module):
 
     def log_predictive(self, x: ArrayLike, known: Any = None) -> Array:
         """The log posterior predictive density of each row by itself."""
+        self._require_one()
         logs = self.mixture.log_prob(x, known)
         return logsumexp(logs, (0, 1)) - math.log(math.prod(logs.shape[:2]))
 
@@ -112,11 +113,17 @@ class Posterior(eqx.Module):
     ) -> Ball:
         """The least ball in W_r that holds this share of the draws, by default about `estimate`."""
         level = read_level(level)
+        self._require_one()
         center = self.estimate(r, cost=cost) if center is None else center
         distances = transport.wasserstein(self.measure, center, r, cost=cost)
         return Ball(center, jnp.quantile(distances, level), r, as_cost(cost, center, center))
 
+    def _require_one(self) -> None:
+        if self.status.ndim:
+            raise ValueError("This is a batch of posteriors. Summarise each under jax.vmap.")
+
     def _spaced(self, count: int) -> MixingMeasure:
+        self._require_one()
         draws = flattened(self.measure)
         total = len(draws.weights)
         return draws[np.linspace(0, total - 1, min(count, total)).astype(int)]
@@ -241,6 +248,7 @@ class HierarchicalPosterior(Posterior):
 
     def log_predictive_group(self, key: PRNGKeyArray, x: Any, known: Any = None) -> Array:
         """The log predictive density of a new group's rows together, by importance sampling."""
+        self._require_one()
         return logsumexp(self._impute(key, x, known)[1]) - math.log(self.alpha.size)
 
     def _impute(self, key: PRNGKeyArray, x: Any, known: Any) -> tuple[Array, Array]:

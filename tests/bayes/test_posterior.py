@@ -308,3 +308,47 @@ def test_every_kernel_with_its_default_prior(name):
     # A posterior fits about as well as the truth, by Wilks, and not much better.
     gain = found.log_likelihood.mean() - mx.Mixture(kernel, truth).log_prob(x, known).sum()
     assert abs(gain) < 12
+
+
+@slow
+@pytest.mark.unoptimised
+@pytest.mark.parametrize("name", ["Poisson", "Binomial"])
+def test_large_counts_and_small_chances_get_a_prior_at_their_scale(name):
+    rng, means = np.random.default_rng(0), np.array([1e4, 1.04e4])
+    kernel, atoms = (
+        (kernels.Poisson(), means) if name == "Poisson" else (kernels.Binomial(10**7), means / 1e7)
+    )
+    x = rng.poisson(means.repeat(50))
+    found = bayes.dp(x, kernel, **SHORT)
+    np.testing.assert_allclose(found.masses(atoms).mean((0, 1)), 0.5, atol=0.1)
+    assert found.clusters.min() >= 2
+    assert (
+        mx.wasserstein(found.measure, mx.MixingMeasure([0.5, 0.5], atoms)).mean()
+        < np.ptp(atoms) / 3
+    )
+
+
+@slow
+@pytest.mark.unoptimised
+def test_one_missing_cell_does_not_make_the_posterior_depend_on_units():
+    rng = np.random.default_rng(0)
+    x = np.vstack(
+        [rng.multivariate_normal([m, 0], [[1, r], [r, 1]], 100) for m, r in ((-4, 0.9), (4, -0.9))]
+    )
+    x[0, 0] = np.nan
+    for scale in (1, 1000):
+        found = bayes.dp(x * [1, scale], kernels.MultivariateNormal(), **SHORT | {"chains": 1})
+        assert 2 <= found.clusters.mean() < 3.5
+
+
+def test_a_row_of_nan_in_groups_is_no_row():
+    x = np.append(X[:-1], np.nan)
+    assert np.isfinite(bayes.hdp(mx.Groups(x, NAMES), UNIT, **SHORT).log_likelihood).all()
+
+
+def test_a_batch_of_posteriors_is_not_pooled():
+    batch = jax.tree.map(lambda a: np.stack([a, a]), grouped())
+    calls = batch.estimate, batch.credible_ball, lambda: batch.log_predictive([0.0])
+    for call in (*calls, lambda: batch.log_predictive_group(KEY, [0.0])):
+        with pytest.raises(ValueError, match="batch of posteriors"):
+            call()

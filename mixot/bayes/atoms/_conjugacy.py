@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from mixot import kernels
-from mixot._arrays import matmul, weighted_quantile_rows
+from mixot._arrays import matmul, replaced, weighted_quantile_rows
 from mixot.bayes._cells import Cells
 from mixot.bayes._starts import nearest_seeds
 from mixot.bayes.atoms._base import AtomPrior, ConjugatePrior, States
@@ -127,7 +127,10 @@ for _kernel in (kernels.Normal, kernels.MultivariateNormal):
 
 
 def _count_rates(kernel: Kernel, rows: Rows) -> Gamma:
-    return Gamma(1.0, 1 / _middle_and_reach(rows, jnp.ones((), rows.x.dtype))[1])
+    middle, reach = _middle_and_reach(rows, jnp.ones((), rows.x.dtype))
+    middle = jnp.maximum(middle, 1)
+    shape = jnp.maximum((middle / jnp.maximum(reach, jnp.sqrt(middle))) ** 2, 1)
+    return Gamma(shape, shape / middle)
 
 
 def _events(kernel: Kernel, prior: Gamma, rows: Rows, cells: Cells) -> tuple[Array, Array]:
@@ -157,6 +160,16 @@ register(kernels.Gamma, Conjugacy(Gamma, _waiting_rates, _waits))
 
 
 # Probabilities
+
+
+def _chances(kernel: kernels.Binomial, rows: Rows) -> Beta:
+    """About the midrange of the rows' proportions, and uniform if they span all."""
+    trials = jnp.broadcast_to(rows.known.get("trials", kernel.trials), rows.x.shape)
+    shares = replaced(rows, x=(rows.x + 0.5) / (trials + 1))
+    middle, reach = _middle_and_reach(shares, jnp.zeros((), rows.x.dtype))
+    strength = jnp.minimum(middle * (1 - middle) / reach**2, trials.max(0)) - 1
+    strength = jnp.maximum(strength, 1 / jnp.minimum(middle, 1 - middle))
+    return Beta(strength * middle, strength * (1 - middle))
 
 
 def _successes(kernel: Any, prior: Beta, rows: Rows, cells: Cells) -> tuple[Array, Array]:
@@ -191,8 +204,8 @@ def _by_counts(kernel: kernels.Multinomial, states: Array, rows: Rows) -> Float[
     return matmul(states, rows.x.T) + kernel.log_arrangements(rows.x)
 
 
-for _kernel in (kernels.Binomial, kernels.Bernoulli):
-    register(_kernel, Conjugacy(Beta, lambda kernel, rows: Beta(1.0, 1.0), _successes))
+register(kernels.Binomial, Conjugacy(Beta, _chances, _successes))
+register(kernels.Bernoulli, Conjugacy(Beta, lambda kernel, rows: Beta(1.0, 1.0), _successes))
 register(
     kernels.Categorical,
     Conjugacy(Dirichlet, _sparse_dirichlet, _code_counts, log_densities=_look_up),

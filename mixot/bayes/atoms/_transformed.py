@@ -14,7 +14,7 @@ from mixot._arrays import matmul, principal, replaced
 from mixot.bayes._starts import nearest_seeds, rough_atoms
 from mixot.bayes.atoms._base import AtomPrior, numbers, shaped
 from mixot.data import Rows
-from mixot.domains import Atom, Domain, Real
+from mixot.domains import Atom, Domain, FullCovariance, Real
 from mixot.kernels import Kernel
 from mixot.measure import plain_domain
 from mixot.status import require, require_positive
@@ -117,12 +117,21 @@ def spanning(kernel: Kernel, rows: Rows) -> Transformed:
 
     # A parameter with units spreads at least as far as one row leaves open.
     unit = jax.lax.rsqrt(matmul(rows.normalised().weights, jax.jacfwd(logs)(free[0]) ** 2))
-    has_units = np.concatenate([np.full(p.size, type(p) is Real) for p in domain.parts])
+    has_units = np.concatenate([_has_units(part) for part in domain.parts])
     reach, least = high / 2 - low / 2, jnp.where((unit > 0) & (unit < jnp.inf), unit, 1)
     # On a log scale, one region of tied rows would draw the range towards needles.
     spread = jnp.where(has_units, jnp.maximum(reach, least), jnp.clip(reach, 1, 3))
     centre = jnp.where(has_units, low + reach, jnp.nanmedian(free, 0))
     return Transformed(domain.atom_at(centre), domain.sections(spread), domain=domain)
+
+
+def _has_units(part: Real) -> np.ndarray:
+    """The coordinates that are not released to a log or a logit, such as a factor's slopes."""
+    return (
+        ~part.is_scale
+        if isinstance(part, FullCovariance)
+        else np.full(part.size, type(part) is Real)
+    )
 
 
 def _released(domain: Domain, atom: Atom) -> Float[Array, " p"]:
