@@ -4,6 +4,7 @@ import warnings
 from typing import Any, Literal
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
@@ -83,7 +84,7 @@ def fit(
             be traced, and then zero asks for that default, without `init`.
         init: A measure to start from. Alone it is the only start, and its order is kept.
         max_steps: The most steps from one start.
-        tolerance: The stationarity that counts as converged. The default follows the dtype.
+        tolerance: The stationarity that counts as converged. The default follows the dtype and n.
         damping: Makes derivatives finite at any result, and shrinks them a little. Try 0.1.
     """
     if not isinstance(kernel, Kernel):
@@ -124,6 +125,10 @@ def fit(
         domain, k, fixed, bounds, min_weight, live, shared, background is not None
     )
     limits, bounded = read_limits(tolerance, max_steps, rows.x.dtype, method, optimizer)
+    if tolerance is None and optimizer is None and rows.x.dtype == np.float64:
+        xp: Any = np if is_concrete(rows.weights) else jnp
+        sharper = method.total_tolerance / rows.weights.sum()
+        limits = limits._replace(tolerance=xp.asarray(xp.clip(sharper, 1e-12, limits.tolerance)))
     sound &= ordered & feasible & bounded & method.validate(model, rows, k)
     empty: Any = None
     if init is not None:

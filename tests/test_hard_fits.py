@@ -263,3 +263,13 @@ def test_a_summary_does_not_lose_a_small_far_cluster(columns):
     assert fit.log_likelihood == pytest.approx(
         oracles.log_likelihood(kernel, fit.measure, x.squeeze()), rel=1e-6
     )
+
+
+@pytest.mark.slow
+def test_a_singular_fit_of_a_billion_rows_does_not_stop_early(x64):
+    """With exactly the expected counts, the truth is the optimum."""
+    edges = np.r_[0, np.linspace(0.2, 4.5, 31) ** 2, np.inf]
+    masses = np.diff(stats.gamma.cdf(edges, 2) + stats.gamma.cdf(edges, 3)) / 2
+    bins = mx.Intervals(edges[:-1], edges[1:])
+    fit = mx.fit(bins, kernels.Gamma(), 2, key=KEY, weights=1e9 * masses)
+    assert fit.log_likelihood > 1e9 * masses @ np.log(masses) - 0.01

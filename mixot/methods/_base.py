@@ -71,6 +71,9 @@ class Method(eqx.Module):
     roughness: ClassVar[float] = 1.0
     # The default tolerance in float32 and in float64.
     tolerances: ClassVar[tuple[float, float]] = (2e-6, 1e-7)
+    # In float64 the tolerance is also at most this over n. A singular loss is so flat that a
+    # gradient of 1e-7 can leave whole nats to gain.
+    total_tolerance: ClassVar[float] = 1e-2
 
     @abc.abstractmethod
     def block_loss(self, kernel: Kernel, measure: MixingMeasure, rows: Rows) -> Float[Array, ""]:

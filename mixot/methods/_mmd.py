@@ -46,6 +46,7 @@ class MMD(Method):
     rkhs: ReproducingKernel
 
     is_robust = is_default = True
+    total_tolerance = 1e-5
 
     def __init__(
         self, bandwidth: ArrayLike | None = None, *, rkhs: ReproducingKernel | None = None
