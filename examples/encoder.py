@@ -29,11 +29,9 @@ def encode(encoder, inputs):
 
 def train(steps=2000, covariance="diag"):
     """The loss at each step, and how many times the step was traced."""
-    kernel, adam, key = (
-        mx.kernels.MultivariateNormal(covariance),
-        optax.adam(2e-3),
-        jax.random.key(0),
-    )
+    kernel, key = mx.kernels.MultivariateNormal(covariance), jax.random.key(0)
+    # A minibatch whose fit is nearly singular has a huge gradient, which would derail Adam.
+    adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(2e-3))
     encoder = eqx.nn.MLP(INPUTS, CODES, 64, 1, key=key)
     state, traces = adam.init(eqx.filter(encoder, eqx.is_array)), []
 
