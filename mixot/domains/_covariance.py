@@ -69,9 +69,12 @@ class FullCovariance(Covariance):
         deviation = xp.sqrt(abs(xp.diagonal(value, axis1=-2, axis2=-1)))
         scale = deviation[..., None] * deviation[..., None, :]
         correlation = xp.nan_to_num(value / xp.where(scale > 0, scale, 1))
-        eigvalsh = jnp.vectorize(_lapack.eigvalsh, signature="(d,d)->(d)")
-        values = np.linalg.eigvalsh(correlation) if xp is np else eigvalsh(correlation)
-        definite = values[..., :1, None] > 0
+        if xp is np:
+            definite = np.linalg.eigvalsh(correlation)[..., :1, None] > 0
+        else:
+            # float32 eigenvalues would round below zero for a fit's own covariance at its floor.
+            factor = jnp.vectorize(_lapack.cholesky, signature="(d,d)->(d,d)")(correlation)
+            definite = factor[..., -1:, -1:] > 0
         return definite & (abs(correlation - correlation.mT) < 1e-4)
 
     def admits(self, lower: Any, upper: Any) -> Any:
