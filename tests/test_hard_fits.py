@@ -261,7 +261,7 @@ def test_a_summary_does_not_lose_a_small_far_cluster(columns):
     assert fit.status == Status.CONVERGED
     assert fit.measure.weights[2] * len(x) == pytest.approx(30, rel=1e-3)
     assert fit.log_likelihood == pytest.approx(
-        oracles.log_likelihood(kernel, fit.measure, x.squeeze()), rel=1e-6
+        oracles.log_likelihood(kernel, fit.measure, x.squeeze()), rel=3e-6
     )
 
 

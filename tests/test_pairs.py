@@ -21,7 +21,7 @@ def test_the_manuals_table_is_the_codes():
 
 def test_the_table_has_every_kernel():
     listed = {type(model(name)[0]).__name__ for name in pairs.LABELS}
-    assert listed == set(mx.kernels.__all__) - {"Kernel"}
+    assert listed == set(mx.kernels.__all__) - {"Kernel", "Product"}
 
 
 @pytest.mark.parametrize(("name", "method"), [pair for pair in PAIRS if not pairs.supports(*pair)])

@@ -165,14 +165,16 @@ def descend(stepper: Stepper, start: Parameters, limits: Limits) -> Descent:
     )
 
 
-def judge(point: Point, steps: Int[Array, ""], limits: Limits) -> Int[Array, ""]:
+def judge(
+    point: Point, steps: Int[Array, ""], limits: Limits, roughness: Array | float = 1
+) -> Int[Array, ""]:
     """The status of a finished descent.
 
     One that ran out of progress has converged if the loss still to gain, half the square of
     its stationarity, is below the rounding of the loss itself.
     """
     exhausted = steps >= limits.max_steps
-    at_rounding = ~exhausted & (point.stationarity <= 3 * eps(point.value) ** 0.5)
+    at_rounding = ~exhausted & (point.stationarity <= 3 * (roughness * eps(point.value)) ** 0.5)
     failure = jnp.where(exhausted, Status.MAX_STEPS, Status.STALLED)
     stationary = (point.stationarity <= limits.tolerance) | at_rounding
     return jnp.where(stationary, Status.CONVERGED, failure).astype(jnp.int32)

@@ -147,7 +147,9 @@ def conclude(
 ) -> Solution:
     """Judge a finished descent, and tidy it if it converged."""
     best, space = descent.best, problem.space
-    status = judge(best, descent.steps, limits)
+    # Rounding a singular matrix moves its last pivot by a percent, and the loss with it.
+    singular = (space.at_floor(best.parameters) & space.layout.marked("entangled")).any()
+    status = judge(best, descent.steps, limits, jnp.where(singular, 100.0, 1.0))
     converged: Bool[Array, ""] = status == Status.CONVERGED
     parameters = jnp.where(converged, tidy(problem, descent), best.parameters)
     at_floor = (space.at_floor(parameters) & space.layout.used(parameters[: space.k] > 0)).any()
