@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from mixot._arguments import MAX_COUNT, as_size, check_key
 from mixot._arrays import as_numbers, frozen, is_concrete
@@ -17,7 +17,7 @@ from mixot.status import require
 
 
 def sample_binned(
-    mixture: Mixture, key: PRNGKeyArray, n: Any, edges: ArrayLike
+    mixture: Mixture, key: PRNGKeyArray, n: Any, edges: Any
 ) -> tuple[Intervals, Int[Array, " bins"]]:
     """The bins and their counts for n draws, to fit as `fit(bins, ..., weights=counts)`.
 

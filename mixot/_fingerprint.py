@@ -92,7 +92,7 @@ def _fingerprint(jaxpr: Jaxpr, with_rules: bool) -> _Fingerprint:
 
     def parameter(value: Any) -> Any:
         if isinstance(value, ClosedJaxpr | Jaxpr):
-            inner = _fingerprint(getattr(value, "jaxpr", value), with_rules)
+            inner = _fingerprint(value if isinstance(value, Jaxpr) else value.jaxpr, with_rules)
             objects.append(inner.objects)
             return inner.digest, digest_of(*getattr(value, "consts", ()))
         if isinstance(value, tuple | list):

@@ -111,7 +111,8 @@ def _lift_literals(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     variables, literals = [], []
 
     def lift(atom: Any) -> Any:
-        if not isinstance(atom, Literal) or atom.aval.shape or atom.aval.dtype.kind not in "iuf":
+        kind = atom.aval
+        if not isinstance(atom, Literal) or kind.shape or kind.dtype.kind not in "iuf":
             return atom
         literals.append(atom)
         variables.append(Var(atom.aval))

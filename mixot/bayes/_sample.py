@@ -167,7 +167,7 @@ def sample(
             break
     result = _posterior(task, record, readable, sound, names)  # pyright: ignore
     if is_concrete(result):
-        _warn(result, gap)
+        _warn(result, gap)  # pyright: ignore[reportPossiblyUnboundVariable]
     return result
 
 

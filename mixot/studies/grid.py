@@ -91,7 +91,7 @@ def read_factors(factors: Any) -> Factors:
         if isinstance(levels, Mapping):
             pairs = [(_label(label, name), value) for label, value in levels.items()]
         else:
-            pairs = [(_label(value, name),) * 2 for value in levels]
+            pairs = [(label, label) for label in (_label(value, name) for value in levels)]
         read[name] = dict(pairs)
         if not pairs or len(read[name]) < len(pairs):
             raise ValueError(f"factors[{name!r}] must have at least one label, and each once.")
@@ -112,5 +112,5 @@ def cells_of(sizes: list[int], factors: Factors) -> list[Cell]:
     count = np.prod([len(sizes), *map(len, factors.values())], dtype=float)
     if count > MAX_CELLS:
         raise ValueError(f"The grid has {count:.0f} cells, and the limit is {MAX_CELLS}.")
-    combinations = itertools.product(*factors.values(), sizes)
+    combinations: Any = itertools.product(*factors.values(), sizes)
     return [Cell(n, tuple(zip(factors, labels, strict=True))) for *labels, n in combinations]
