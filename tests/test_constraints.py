@@ -71,6 +71,7 @@ def test_a_fixed_covariance_leaves_a_location_mixture(x64):
     assert_close(fit.measure.atoms["mean"], mx.fit(x, location, 2, key=KEY).measure.atoms, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_covariance_fixed_above_the_datas_variances_makes_them_grow():
     x = normals((200, [0, 0], 1))
     fixed = {"covariance": [[np.nan, 1.5], [1.5, np.nan]]}

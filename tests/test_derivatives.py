@@ -101,6 +101,7 @@ def test_other_kernels(name, method):
     assert_matches_differences(fit, (draw(kernel, truth, 100) + 0.01, np.ones(100)))
 
 
+@pytest.mark.slow
 def test_counts_in_their_weights_with_a_rate_at_zero():
     counts = np.array([80.0, 2, 9, 14, 12, 8, 4, 2])
 

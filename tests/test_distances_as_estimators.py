@@ -145,6 +145,7 @@ def test_gross_outliers_move_the_likelihood_but_no_robust_method(pair):
         assert density_error(dirty, mx.MLE()) > 0.2
 
 
+@pytest.mark.slow
 def test_hellinger_on_counts_compares_probabilities_with_frequencies(x64):
     kernel, truth = model("poisson")
     x = draw(kernel, truth)

@@ -240,6 +240,7 @@ def test_any_field_or_entry_can_be_shared(x64):
     assert fit.parameter_count == 6
 
 
+@pytest.mark.slow
 def test_a_regression_does_not_depend_on_where_its_covariates_lie():
     kernel, truth = model("linear regression")
     z = known_for(kernel, 240)["covariates"]
@@ -308,6 +309,7 @@ def test_a_loss_takes_traced_columns_of_different_families():
     assert_close(jax.jit(lambda x: loss(kernel, truth, x))(x), loss(kernel, truth, x), 1e-5)
 
 
+@pytest.mark.slow
 def test_angles_keep_their_order_and_distances_under_rotation():
     kernel, truth = model("von mises")
     x = draw(kernel, truth)

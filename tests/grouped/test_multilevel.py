@@ -69,6 +69,7 @@ def check(found, groups, truth, pull):
         assert distances[truth == cluster, cluster].sum() < 1.002 * reached
 
 
+@pytest.mark.slow
 def test_groups_on_the_line_are_clustered_by_their_weights():
     groups, truth = planted([30, 40] * 6, d=1)
     check(grouped.multilevel_means(groups, 3, 2, key=KEY), groups, truth, 1 / 12)

@@ -43,6 +43,7 @@ def test_the_counts_follow_the_mixture(kernel, atoms, law, edges):
     assert stats.chisquare(counts[possible], expected[possible]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_a_binned_study_reaches_a_hundred_million_rows():
     def experiment(key, n):
         bins, counts = mx.sample_binned(mx.Mixture(KERNEL, TRUTH), key, n, np.linspace(-6, 6, 63))

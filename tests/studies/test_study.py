@@ -64,6 +64,7 @@ def test_a_rate_is_the_regression_of_log_means(result):
     assert result.rate("error", shrink="plain", n=[100, 1000]).sizes == (100, 1000)
 
 
+@pytest.mark.slow
 def test_the_slopes_interval_covers_and_a_bend_is_noticed():
     keys = jax.random.split(KEY, 200)
     rates = [run(sizes=[10, 30, 1000], replicates=200, key=key).rate("error") for key in keys]

@@ -72,6 +72,7 @@ def test_derivatives_agree_with_finite_differences(x64):
     assert_derivatives(summary, random_measure(0, 3, batch=(5,)), rtol=1e-4, step=1e-5)
 
 
+@pytest.mark.slow
 def test_angles_and_covariances_have_their_own_centres(x64):
     angles = mx.MixingMeasure([[1], [1]], [[0.1], [2 * np.pi - 0.3]], mx.domains.Angle())
     center = barycenter(angles, init=angles[0])

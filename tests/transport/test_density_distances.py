@@ -179,6 +179,7 @@ def test_mmd_between_counts_with_one_kernel_or_two(x64):
     assert abs(value - by_sums(p, other)) < 4 * error < 0.05
 
 
+@pytest.mark.slow
 def test_lemma_1_1_and_the_corrected_bounds_for_normals(x64):
     G, H = random_measure(0, 3, batch=(16,)), random_measure(1, 3, batch=(16,))
     # Half of the pairs are close, where the printed bounds fail.
